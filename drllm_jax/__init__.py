@@ -1,0 +1,17 @@
+"""Dr.LLM dynamic layer routing for Llama and Qwen, in JAX."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from drllm_jax.lm import RoutedLM
+
+__all__ = ["RoutedLM"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand: the maths grader's worker process must start without JAX.
+    if name == "RoutedLM":
+        from drllm_jax.lm import RoutedLM
+
+        return RoutedLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

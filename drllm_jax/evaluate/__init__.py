@@ -1,0 +1,1 @@
+"""Choosing what to ship, and measuring it on unseen questions."""

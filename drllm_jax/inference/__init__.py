@@ -1,0 +1,1 @@
+"""Shared-prefix prefill, scoring, generation and graded rollouts."""

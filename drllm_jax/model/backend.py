@@ -1,0 +1,81 @@
+"""Every choice that depends on the kind of device."""
+
+import dataclasses
+import functools
+import os
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jaxtyping import Array, Float
+
+from drllm_jax.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    is_cpu: bool
+    has_bfloat16: bool
+    # Tokens in one prefill call. A CPU is fastest when a call's activations fit its caches.
+    tile: int
+    # An accelerator gets all layers of a decoding step as one program, and runs several steps before the
+    # host reads them. A CPU dispatches cheaply and compiles slowly, so its layers share one small program.
+    fuse_layers: bool
+    burst: int
+    max_rows: int
+
+
+@functools.cache
+def current() -> Backend:
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        info = pathlib.Path("/proc/cpuinfo")
+        native = info.exists() and "bf16" in info.read_text()
+        return Backend(True, native, tile=512, fuse_layers=False, burst=1, max_rows=128)
+    native = device.platform == "tpu" or not str(getattr(device, "compute_capability", "")).startswith(
+        ("5.", "6.", "7.")
+    )
+    return Backend(False, native, tile=8192, fuse_layers=True, burst=8, max_rows=1024)
+
+
+def resolve_dtype(name: str) -> np.dtype:
+    """`auto` is bfloat16 where the hardware has it. float16 is not offered: activations overflow it."""
+    if name == "auto":
+        name = "bfloat16" if current().has_bfloat16 else "float32"
+    if name not in ("bfloat16", "float32"):
+        raise InputError(f"dtype must be auto, bfloat16 or float32, not {name!r}")
+    return jnp.dtype(name)
+
+
+def device_bytes() -> int:
+    if current().is_cpu:
+        return psutil.virtual_memory().total // jax.local_device_count()
+    return jax.local_devices()[0].memory_stats()["bytes_limit"]
+
+
+def working_bytes(weight_bytes: int) -> int:
+    """Memory per device for hidden states and caches, with room left for XLA's temporaries."""
+    return 2**30 if current().is_cpu else (device_bytes() - weight_bytes) // 2
+
+
+def enable_compile_cache() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
+        jax.config.update("jax_compilation_cache_dir", os.path.join(home, "drllm_jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """A product in `b`'s type that accumulates in float32. float32 operands get full precision anywhere."""
+    dtype = b.dtype if current().has_bfloat16 else jnp.float32
+    precision = "highest" if dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Float[Array, "*tokens out"]:
+    rows = x.reshape(-1, x.shape[-1])
+    return einsum("ti,oi->to", rows, weight).reshape(*x.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""Finding good routes for questions whose answers are known."""

@@ -1,0 +1,1 @@
+"""Questions, prompts and graders. Nothing here needs JAX."""

@@ -1,0 +1,1 @@
+"""Fitting routers to what the search found."""

@@ -1,0 +1,33 @@
+"""The training curves of the paper's routers, as text, JSON lines and TensorBoard events."""
+
+import pathlib
+import tempfile
+from typing import Any
+
+from drllm_jax.storage import Folder
+
+
+def describe(notes: dict[str, Any]) -> str:
+    if not notes["labels"]:
+        return "Paper's routers: the search found no correct route to learn from, so they always execute."
+    text = f"Paper's routers: {notes['labels']} labels, of which {notes['fix_share']:.0%} correct an error."
+    if not notes["validation_labels"]:
+        return text
+    scores = ", ".join(f"{name} {score:.2f}" for name, score in notes["f1"].items())
+    always = notes["always_execute_f1"]["macro"]
+    return f"{text} F1 on {notes['validation_labels']} validation labels: {scores} (always execute: macro {always:.2f})."
+
+
+def write(folder: Folder, notes: dict[str, Any]) -> None:
+    from tensorboardX import SummaryWriter
+
+    history = notes.get("history", [])
+    folder.remove()
+    folder.write_lines("history.jsonl", history)
+    with tempfile.TemporaryDirectory() as scratch:
+        with SummaryWriter(scratch) as writer:
+            for entry in history:
+                writer.add_scalar("loss", entry["loss"], entry["epoch"])
+                for name, score in entry["f1"].items():
+                    writer.add_scalar(f"f1/{name}", score, entry["epoch"])
+        folder.upload(pathlib.Path(scratch))

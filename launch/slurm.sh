@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Submits a run to Slurm, with one process on each node that drives all of that node's GPUs.
+#
+#   launch/slurm.sh [--print] NODES GPUS_PER_NODE [more sbatch flags] -- --config=FILE --workdir=DIR [more flags]
+#
+# The checkout and the workdir must be on a file system that all nodes see. HF_TOKEN reaches the job through
+# the environment alone. A preempted job is queued again, and resumes.
+set -euo pipefail
+# shellcheck source=launch/env.sh
+source "$(dirname "$0")/env.sh"
+
+if [[ ${1:-} == --print ]]; then
+  DRLLM_PRINT=1
+  shift
+fi
+usage() {
+  sed -n '4s/^# */usage: /p' "$0" >&2
+  exit 2
+}
+[[ ${1:-} =~ ^[1-9][0-9]*$ && ${2:-} =~ ^[1-9][0-9]*$ ]] || usage
+nodes=$1 gpus=$2
+shift 2
+options=(--job-name=drllm --nodes="$nodes" --ntasks-per-node=1 --gpus-per-node="$gpus" --requeue --export=ALL)
+while (($#)) && [[ $1 != -- ]]; do
+  options+=("$1")
+  shift
+done
+(($# >= 2)) || usage
+shift
+
+# Installed once, here: compute nodes would race for one .venv, and often have no network.
+DRLLM_DEVICE=${DRLLM_DEVICE:-cuda}
+install
+((nodes == 1)) || set -- --distributed "$@"
+# Under Slurm, JAX gives each process one GPU unless it is told of more.
+task=(env "JAX_LOCAL_DEVICE_IDS=$(seq -s, 0 $((gpus - 1)) | sed 's/,$//')" "$venv/bin/python" -m drllm_jax.main "$@")
+script=$(printf '#!/usr/bin/env bash\nexec srun --kill-on-bad-exit=1' && printf ' %q' "${task[@]}")
+run sbatch "${options[@]}" <<<"$script"
+[[ -z ${DRLLM_PRINT:-} ]] || printf '%s\n' "$script"
