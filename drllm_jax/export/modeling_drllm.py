@@ -167,7 +167,6 @@ class RoutedCausalLM:
     """Mixed into a stock causal language model."""
 
     model: Any
-    _keep_in_fp32_modules_strict = ["routers"]  # noqa: RUF012
     _can_compile_fullgraph = False
 
     def __init__(self, config: Any):
@@ -177,6 +176,7 @@ class RoutedCausalLM:
         for layer in layers:
             layer.__class__ = routed
         self.model.routers = nn.ModuleList(Router(config.drllm["policy"], config.hidden_size) for _ in layers)
+        self._keep_in_fp32_modules_strict = ["routers"]
         self.model.register_forward_pre_hook(_start_routing, with_kwargs=True)
 
     @torch.no_grad()

@@ -27,17 +27,19 @@ class Backend:
     max_rows: int
 
 
+CPU = Backend(is_cpu=True, has_bfloat16=True, tile=512, fuse_layers=False, burst=1, max_rows=128)
+ACCELERATOR = Backend(is_cpu=False, has_bfloat16=True, tile=8192, fuse_layers=True, burst=8, max_rows=1024)
+
+
 @functools.cache
 def current() -> Backend:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         info = pathlib.Path("/proc/cpuinfo")
-        native = info.exists() and "bf16" in info.read_text()
-        return Backend(True, native, tile=512, fuse_layers=False, burst=1, max_rows=128)
-    native = device.platform == "tpu" or not str(getattr(device, "compute_capability", "")).startswith(
-        ("5.", "6.", "7.")
-    )
-    return Backend(False, native, tile=8192, fuse_layers=True, burst=8, max_rows=1024)
+        return dataclasses.replace(CPU, has_bfloat16=info.exists() and "bf16" in info.read_text())
+    # NVIDIA has bfloat16 from compute capability 8 on; a T4 is 7.5.
+    old = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
+    return dataclasses.replace(ACCELERATOR, has_bfloat16=not old)
 
 
 def resolve_dtype(name: str) -> np.dtype:

@@ -81,7 +81,7 @@ class MCTS:
 
     def _expand(self, node: Node) -> Node | None:
         # Progressive widening. A node has about 3L moves, and trying them all first would never go deeper.
-        if len(node.children) >= 2 * math.sqrt(node.visits) - 1:
+        if len(node.children) >= 1.4 * math.sqrt(node.visits) - 0.5:
             return None
         if node.untried is None:
             node.untried = routes.moves(node.route)

@@ -1,0 +1,70 @@
+import types
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from drllm_jax import routes
+from drllm_jax.model import router
+from drllm_jax.search.labels import Findings
+from drllm_jax.train import value
+
+N, MENU = 600, [routes.dense(3), *routes.one_edit_routes(3)]
+FOLDS = np.arange(N) % 5
+
+
+def model(worth, summaries):
+    return value.ValueModel(Findings([], [], np.zeros(N, bool), MENU, worth, worth, 0), summaries)
+
+
+@pytest.fixture
+def summaries():
+    return np.tile(np.random.default_rng(0).normal(size=(1, N, 12)), (3, 1, 1)).astype(np.float32)
+
+
+def test_ridge_predicts_each_row_from_the_others(monkeypatch):
+    monkeypatch.setattr(value, "_RIDGES", np.array([2.0]))
+    x, y = np.split(np.random.default_rng(0).normal(size=(30, 6)), [5], axis=1)
+    weights, intercept, _ = value.Ridge(x[1:]).fit(y[1:, 0])
+    assert value.Ridge(x).fit(y[:, 0])[2][0] == pytest.approx(x[0] @ weights + intercept)
+
+
+@pytest.mark.parametrize("missing", [0.0, 0.5])
+def test_an_early_edit_yields_to_a_better_later_one(summaries, missing):
+    signal = summaries[0, :, 0]
+    worth = np.full((N, 7), -1.0)
+    worth[:, 0], worth[:, MENU.index((0, 1, 1))], worth[:, MENU.index((1, 1, 2))] = 0, 0.1, 0.3 * signal
+    worth[:, 1:][np.random.default_rng(1).random((N, 6)) < missing] = np.nan
+    chosen = np.array(model(worth, summaries).out_of_fold_routes(FOLDS))
+    assert (chosen[signal > 0.7] == (1, 1, 2)).all() and (chosen[signal < -1] == (0, 1, 1)).all()
+
+
+def test_out_of_fold_routes_gain_nothing_from_noise():
+    rng = np.random.default_rng(0)
+    worth = rng.normal(size=(N, 7))
+    chosen = model(worth, rng.normal(size=(3, N, 400)).astype(np.float32)).out_of_fold_routes(FOLDS)
+    gains = worth[np.arange(N), [MENU.index(route) for route in chosen]] - worth.mean(1)
+    assert abs(gains.mean()) < 3 / N**0.5
+
+
+def test_the_stored_mlp_is_the_regression(summaries):
+    worth = np.full((N, 7), -1.0)
+    worth[:, 0], worth[:, MENU.index((1, 1, 0))] = 0, 0.2 * summaries[0, :, 3]
+    policy = model(worth, 100 * summaries + 50).policy(price=0.05).at(2)
+    logits = (
+        router.router_logits(
+            policy.mlp, jnp.asarray(100 * summaries[2, :, None] + 50), jnp.ones((N, 1), bool)
+        )
+        + policy.bias
+    )
+    np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=0.01)
+    np.testing.assert_array_equal(logits[:, 1], 0)
+
+
+def test_label_counts_and_the_share_of_fixes_are_caps():
+    questions = [types.SimpleNamespace(task="a" if row < 300 else "b") for row in range(N)]
+    correct = (np.arange(N) % 300 < np.repeat([200, 14], 300))[:, None].astype(float)
+    findings = Findings(questions, [(1, 1, 1)] * N, np.zeros(N, bool), MENU, correct, correct, 0)
+    rows = findings.sample_labels({"a": 100, "b": 100}, fix_share=0.3, seed=0)
+    for part, total, fixes in ((rows[rows < 300], 100, 30), (rows[rows >= 300], 20, 6)):
+        assert (len(part), (correct[part] == 0).sum()) == (total, fixes)
