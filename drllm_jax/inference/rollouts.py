@@ -35,10 +35,14 @@ class Rollout(NamedTuple):
 
     @property
     def worth(self) -> float:
-        """Correctness, softened by the margin: a near miss says more about a route than a 0 does."""
-        margin = self.gold_margin or 0.0
+        """The root of the gold answer's probability, since a near miss says more about a route than a 0.
+
+        A softened margin would not do: it rewards routes that merely flatten the logits.
+        """
         # The gold reply is only one way to be right, so the verdict has the last word.
-        return float(self.correct) if (margin > 0) != self.correct else (1 + math.tanh(margin / 4)) / 2
+        if self.gold_logprob is None or ((self.gold_margin or 0) > 0) != self.correct:
+            return float(self.correct)
+        return math.exp(self.gold_logprob / 2)
 
     def to_json(self) -> dict[str, Any]:
         record = self._asdict() | {"route": routes.to_digits(self.route), "correct": self.correct}

@@ -9,9 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from drllm_jax.errors import InputError
+
+# Up to here, a product on a CPU is bound by reading its weights.
+_FEW_ROWS = 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +73,10 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def einsum(subscripts: str, a: Array, b: Array) -> Array:
-    """A product in `b`'s type that accumulates in float32. float32 operands get full precision anywhere."""
-    dtype = b.dtype if current().has_bfloat16 else jnp.float32
+def einsum(subscripts: str, a: Array, b: Array, *, dtype: DTypeLike | None = None) -> Array:
+    """A product that accumulates in float32. It is formed in `b`'s type if the hardware has that type."""
+    dtype = dtype or (b.dtype if current().has_bfloat16 else jnp.float32)
+    # Accelerators would otherwise round float32 operands.
     precision = "highest" if dtype == jnp.float32 else None
     return jnp.einsum(
         subscripts, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32
@@ -80,4 +85,13 @@ def einsum(subscripts: str, a: Array, b: Array) -> Array:
 
 def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Float[Array, "*tokens out"]:
     rows = x.reshape(-1, x.shape[-1])
-    return einsum("ti,oi->to", rows, weight).reshape(*x.shape[:-1], -1)
+    if not current().is_cpu or len(rows) > _FEW_ROWS:
+        y = einsum("ti,oi->to", rows, weight)
+    elif weight.dtype == jnp.float32:
+        # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
+        y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows)).T
+    else:
+        # Widening the weights would cost more than the product. One bfloat16 row has no fast kernel.
+        padded = jnp.pad(rows, ((0, max(2 - len(rows), 0)), (0, 0)))
+        y = einsum("ti,oi->to", padded, weight, dtype=weight.dtype)[: len(rows)]
+    return y.reshape(*x.shape[:-1], -1)

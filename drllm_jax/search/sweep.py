@@ -11,8 +11,8 @@ from drllm_jax.routes import Route
 
 # Chosen by the mean alone, since a depth budget needs skips that do little harm even if they never help.
 _MILD_SKIPS = 3
-# Routers avoid most of an edit's harm, so harm counts for less than help.
-_HARM = 0.3
+# Routers avoid much of an edit's harm, so harm counts for less than help.
+_HARM = 0.5
 
 
 class Sweep:

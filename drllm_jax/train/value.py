@@ -20,7 +20,7 @@ from drllm_jax.train.domain import standardise
 _RANK = 256
 _RIDGES = np.geomspace(0.3, 3000, 9)
 # The gain, in `Rollout.worth`, that an edit must promise. It keeps routers from acting on noise.
-THRESHOLD = 0.005
+THRESHOLD = 0.01
 
 
 class Basis(NamedTuple):

@@ -12,7 +12,7 @@ def test_screening_keeps_what_helps_and_what_is_mild():
 
     def rollout(route, question):
         margin = {DENSE: -1, mild: -1.1, helpful: 3 if question % 2 else -9}.get(route, -6)
-        return Rollout(route, Verdict.CORRECT if margin > 0 else Verdict.WRONG, -1.0, margin)
+        return Rollout(route, Verdict.CORRECT if margin > 0 else Verdict.WRONG, min(margin, 0), margin)
 
     screening, start, menus = Screening(20, questions=32, survivors=4), 0, []
     for end, keep in screening.rounds:
