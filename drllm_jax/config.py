@@ -117,9 +117,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 def require_field(name: str) -> None:
     if name not in (known := flatten(default())):
         close = difflib.get_close_matches(name, known, n=1)
-        raise InputError(
-            f"there is no config field {name}" + (f"; did you mean {close[0]}?" if close else "")
-        )
+        raise InputError(f"there is no config field {name}" + (f"; did you mean {close[0]}?" if close else ""))
 
 
 def validate(config: ConfigDict) -> None:
@@ -157,9 +155,7 @@ def _validate_prompt(config: ConfigDict) -> None:
         if config.data.train or config.data.validation or config.data.test:
             raise InputError("data.train, data.validation and data.test need --config=custom")
         if prompt.grader not in ("auto", "letter", "likelihood"):
-            raise InputError(
-                f"prompt.grader={prompt.grader} is for your own data; built-in tasks have theirs"
-            )
+            raise InputError(f"prompt.grader={prompt.grader} is for your own data; built-in tasks have theirs")
     wording = (prompt.template, prompt.system, prompt.stop, prompt.max_new_tokens, prompt.chat == "on")
     if tasks == ["arithmetic"] and any(wording):
         raise InputError("the arithmetic task's prompt is fixed; to change it, use --config=custom")
@@ -173,9 +169,7 @@ def locate(name: str) -> str:
     # In a checkout that is not installed, the configs lie beside the package.
     found = importlib.util.find_spec("drllm_jax.configs")
     shipped = (
-        pathlib.Path(found.origin).parent
-        if found and found.origin
-        else pathlib.Path(__file__).parents[1] / "configs"
+        pathlib.Path(found.origin).parent if found and found.origin else pathlib.Path(__file__).parents[1] / "configs"
     )
     known = sorted(path.stem for path in shipped.glob("[!_]*.py"))
     if file not in known:

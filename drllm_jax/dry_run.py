@@ -28,9 +28,7 @@ def report(config: ConfigDict) -> None:
         tasks = registry.load(config.data, config.prompt, has_chat_template=config.prompt.chat == "on")
     except InputError as error:
         say(f"Questions: not counted, and a real run would stop here: {error}")
-        say(
-            f"Work: at most {_rollouts(config, spec.num_layers, 1000)} rollouts for every 1000 training questions"
-        )
+        say(f"Work: at most {_rollouts(config, spec.num_layers, 1000)} rollouts for every 1000 training questions")
     else:
         train, validation, test = (sum(len(task.splits[split]) for task in tasks) for split in SPLITS)
         rollouts = _rollouts(config, spec.num_layers, train)
@@ -38,7 +36,8 @@ def report(config: ConfigDict) -> None:
         say(
             f"Questions: {train} train, {validation} validation, {test} test\n"
             f"Work: at most {rollouts} search rollouts, or {operations / 1e12:.1f} TFLOP for each token of a "
-            f"rollout before sharing; then {4 * validation} validation and {8 * test} test rollouts, and the budget sweep"
+            f"rollout before sharing; then {4 * validation} validation and {8 * test} test rollouts, "
+            "and the budget sweep"
         )
     layout.require_fit()
 

@@ -29,8 +29,7 @@ def show(lm: RoutedLM, style: Style, question: str, choices: Sequence[str]) -> s
     if choices and style.grader is None:
         asked = prompts.ask("", Example("", question, "", tuple(choices)), style, lm.tokenizer)
         scores = (
-            lm.score([asked.prompt] * len(choices), asked.continuations, [route] * len(choices))
-            for route in both
+            lm.score([asked.prompt] * len(choices), asked.continuations, [route] * len(choices)) for route in both
         )
         answers = [choices[found.index(max(found))] for found in scores]
     else:

@@ -84,17 +84,13 @@ class HarnessLM(LM):
             for (text,) in (request.args for request in requests)
         ]
         scores = iter(self._run(self.score, [window for windows in texts for window in windows]))
-        return self._answer(
-            "loglikelihood_rolling", requests, [sum(next(scores)[0] for _ in w) for w in texts]
-        )
+        return self._answer("loglikelihood_rolling", requests, [sum(next(scores)[0] for _ in w) for w in texts])
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         jobs = [self._writing(*request.args) for request in requests]
         return self._answer("generate_until", requests, self._run(self.write, jobs))
 
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self.lm.tokenizer.chat(chat_history, continued=not add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -116,9 +112,7 @@ class HarnessLM(LM):
     def score(self, pairs: list[Scoring], routes: list[Route] | None = None) -> list[tuple[Any, Route]]:
         if routes is None and any(pair.context != pair.prompt for pair in pairs):
             routes = self.lm.route([pair.context for pair in pairs])
-        scored = self.lm.score_in_detail(
-            [pair.prompt for pair in pairs], [pair.continuation for pair in pairs], routes
-        )
+        scored = self.lm.score_in_detail([pair.prompt for pair in pairs], [pair.continuation for pair in pairs], routes)
         return [((logprob, is_greedy), route) for logprob, is_greedy, route in scored]
 
     def write(self, jobs: list[Writing], routes: list[Route] | None = None) -> list[tuple[Any, Route]]:
@@ -167,9 +161,7 @@ class HarnessLM(LM):
         room = self.max_length + 1 - len(tokens)
         if room < 1:
             raise InputError(f"a continuation of {len(tokens)} tokens is past max_length={self.max_length}")
-        return Scoring(
-            whole[-self.max_length :] if whole != prompt else prompt[-room:], prompt[-room:], tokens
-        )
+        return Scoring(whole[-self.max_length :] if whole != prompt else prompt[-room:], prompt[-room:], tokens)
 
     def _writing(self, context: str, options: dict[str, Any]) -> Writing:
         options = dict(normalize_gen_kwargs(options, 256))
@@ -179,9 +171,7 @@ class HarnessLM(LM):
             options.pop("top_k", 0),
             options.pop("top_p", 1.0),
         )
-        if unknown := [
-            name for name, value in options.items() if name != "do_sample" and value not in (1, None)
-        ]:
+        if unknown := [name for name, value in options.items() if name != "do_sample" and value not in (1, None)]:
             raise InputError(f"the drllm model does not support the generation settings {unknown}")
         tokens = self.lm.tokenizer.encode(context) or self._nothing
         # A limit as large as the whole context, such as AIME's, gets the room that the prompt leaves.

@@ -118,9 +118,7 @@ class RoutedLM:
         shared = isinstance(stop, str) or all(isinstance(string, str) for string in stop)
         stops: list[Any] = [stop] * len(requests) if shared else list(stop)
         stops = [[string for string in ([one] if isinstance(one, str) else one) if string] for one in stops]
-        limits: Any = (
-            max_new_tokens if isinstance(max_new_tokens, Iterable) else [max_new_tokens] * len(requests)
-        )
+        limits: Any = max_new_tokens if isinstance(max_new_tokens, Iterable) else [max_new_tokens] * len(requests)
         _require_one_each(requests, stop=stops, max_new_tokens=limits)
         streams = np.random.default_rng(seed).integers(2**31, size=len(requests))
         jobs = []
@@ -131,9 +129,7 @@ class RoutedLM:
             has_ended = functools.partial(self.tokenizer.has_ended, stop=strings)
             jobs.append(generation.Job(request, int(limit), has_ended, int(stream)))
         results = self.replicas.split(functools.partial(generation.generate, sampling=sampling), jobs)
-        replies = [
-            self.tokenizer.reply(result.tokens, one) for result, one in zip(results, stops, strict=True)
-        ]
+        replies = [self.tokenizer.reply(result.tokens, one) for result, one in zip(results, stops, strict=True)]
         return [
             Generation(reply.text, result.tokens, result.route, reply.ended_by)
             for result, reply in zip(results, replies, strict=True)
@@ -157,9 +153,7 @@ class RoutedLM:
         for prompt, request, continuation in zip(prompts, requests, continuations, strict=True):
             if isinstance(continuation, str):
                 context = (
-                    prompt
-                    if isinstance(prompt, str)
-                    else self.tokenizer.decode(request.prompt[-32:], special=True)
+                    prompt if isinstance(prompt, str) else self.tokenizer.decode(request.prompt[-32:], special=True)
                 )
                 tokens = self.tokenizer.encode_after(context, continuation)
             else:

@@ -30,9 +30,7 @@ def _parse(argv: Sequence[str]) -> flags.FlagValues:
     config_flags.DEFINE_config_file(
         "config", None, "A config file, or a shipped config's name.", options, sys_argv=argv
     )
-    flags.DEFINE_string(
-        "workdir", None, "The run's folder: local, or a URL such as gs://bucket/run.", options
-    )
+    flags.DEFINE_string("workdir", None, "The run's folder: local, or a URL such as gs://bucket/run.", options)
     flags.DEFINE_list("stages", [], "Some of search, train, evaluate, export. Default: all.", options)
     flags.DEFINE_bool("dry_run", False, "Print the memory and work ahead, and stop.", options)
     flags.DEFINE_bool("distributed", False, "Join the other hosts of a TPU slice or Slurm job.", options)

@@ -144,9 +144,7 @@ def describe(table: dict[str, dict[str, Any]]) -> str:
         for name, row in ran.items()
     ]
     if lines:
-        lines.append(
-            ["Mean", None, *(sum(line[column] for line in lines) / len(lines) for column in range(2, 6))]
-        )
+        lines.append(["Mean", None, *(sum(line[column] for line in lines) / len(lines) for column in range(2, 6))])
     headers = ["Benchmark", "n", "Dense", "Routed", "Change", "Layers"]
     text = tabulate.tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1f", "+.2f", ".2f"))
     absent = [

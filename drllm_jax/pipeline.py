@@ -45,15 +45,13 @@ def execute(config: ConfigDict, location: str, stages: Sequence[str] = ()) -> No
         run.workdir.wait_for("config.json")
         layout = run.replicas.layout
         say(
-            f"{config.model.name}: {run.replicas.spec.num_layers} layers, {run.model['dtype']}, mesh {layout.data}x{layout.model}"
+            f"{config.model.name}: {run.replicas.spec.num_layers} layers, {run.model['dtype']}, "
+            f"mesh {layout.data}x{layout.model}"
         )
         for task in run.tasks:
-            sizes = ", ".join(
-                f"{len(task.splits[split])} {split}" for split in ("train", "validation", "test")
-            )
+            sizes = ", ".join(f"{len(task.splits[split])} {split}" for split in ("train", "validation", "test"))
             say(
-                f"{task.name}: {sizes} questions"
-                + f"; {task.duplicates} repeated rows removed" * bool(task.duplicates)
+                f"{task.name}: {sizes} questions" + f"; {task.duplicates} repeated rows removed" * bool(task.duplicates)
             )
         for name, stage in STAGES.items():
             if name in stages or not stages:
@@ -77,9 +75,7 @@ def search(run: Run) -> None:
 def train(run: Run) -> None:
     config, candidates, name = run.config, run.candidates, run.training_identity
     recipe = Recipe(**{field.name: config.train[field.name] for field in dataclasses.fields(Recipe)})
-    paper = candidates.paper(
-        recipe, config.train.max_labels, fix_share=config.train.fix_share, seed=config.seed
-    )
+    paper = candidates.paper(recipe, config.train.max_labels, fix_share=config.train.fix_share, seed=config.seed)
     say(logs.describe(paper.notes))
     policies = {
         "paper": dataclasses.replace(paper.policy, knob=config.routing.knob),
@@ -95,9 +91,7 @@ def train(run: Run) -> None:
     stored = {method: f"{method}-{name}" for method in ("routed", *policies)}
     for method, policy in {"routed": choice.policy, **policies}.items():
         if is_leader() and not run.workdir.exists(f"routers/{stored[method]}.json"):
-            Fitted(policy, paper.notes if method == "paper" else {}).save(
-                run.workdir / "routers", stored[method]
-            )
+            Fitted(policy, paper.notes if method == "paper" else {}).save(run.workdir / "routers", stored[method])
     if is_leader():
         previous = Selection.find(run.workdir)
         if previous and previous.settings != name:  # what describes the previous routers goes before they do
@@ -105,9 +99,7 @@ def train(run: Run) -> None:
                 run.workdir.remove(stale)
             exports.remove(run.workdir / "export")
         logs.write(run.workdir / "routers/logs", paper.notes)
-        Selection(name, run.model, run.prompts, choice.name, choice.reason, evidence, stored).write(
-            run.workdir
-        )
+        Selection(name, run.model, run.prompts, choice.name, choice.reason, evidence, stored).write(run.workdir)
     while (found := Selection.find(run.workdir)) is None or found.settings != name:
         time.sleep(0.5)  # process 0 is still writing
 
@@ -140,9 +132,7 @@ def evaluate(run: Run) -> None:
     run.workdir.remove("eval/plots")
     for name, image in images.items():
         run.workdir.write(f"eval/plots/{name}.png", image)
-    run.workdir.write(
-        "report.html", report.render(summary, results, chosen, images, run.test, outcomes).encode()
-    )
+    run.workdir.write("report.html", report.render(summary, results, chosen, images, run.test, outcomes).encode())
     run.workdir.write_lines("eval/predictions.jsonl", testing.predictions(run.test, outcomes))
     run.workdir.write_json("eval/results.json", results)
     run.workdir.write_json("eval/summary.json", summary)
@@ -187,9 +177,7 @@ def _dense_warnings(run: Run) -> list[str]:
     for task in run.tasks:
         sample = [question for question in run.train if question.task == task.name][:_SAMPLE]
         methods = {"dense": routes.dense(run.replicas.spec.num_layers)}
-        dense = trials.run(run.store("search"), sample, methods, title=f"try {task.name}", outputs=True)[
-            "dense"
-        ]
+        dense = trials.run(run.store("search"), sample, methods, title=f"try {task.name}", outputs=True)["dense"]
         found += metrics.warnings(sample, dense)
     return found
 

@@ -43,9 +43,7 @@ class Run:
         if config.export.route and not any(routes.parse(config.export.route, replicas.spec.num_layers)):
             raise InputError("export.route must run at least one layer")
         if (config.routing.budget or 1) * replicas.spec.num_layers < 1:
-            raise InputError(
-                f"routing.budget leaves less than one of the model's {replicas.spec.num_layers} layers"
-            )
+            raise InputError(f"routing.budget leaves less than one of the model's {replicas.spec.num_layers} layers")
         self.tasks = registry.load(config.data, config.prompt, replicas.tokenizer.has_chat_template)
         limit = min(config.prompt.max_tokens, replicas.spec.context)
         self.train, self.validation, self.test = (
@@ -86,9 +84,7 @@ class Run:
     def selection(self) -> Selection:
         selection = Selection.find(self.workdir)
         if selection is None or selection.settings != self.training_identity:
-            raise InputError(
-                f"{self.workdir} holds no routers trained with these settings; run the train stage first"
-            )
+            raise InputError(f"{self.workdir} holds no routers trained with these settings; run the train stage first")
         return selection
 
 

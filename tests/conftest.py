@@ -14,9 +14,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from drllm_jax import RoutedLM, pipeline
 from tests import planted, tiny
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
-)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 
 

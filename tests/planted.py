@@ -1,5 +1,6 @@
 """A task with a known solution, and policies with random weights."""
 
+import itertools
 import json
 import pathlib
 import random
@@ -19,9 +20,7 @@ def rows(lm, count):
     while len(questions) < count:
         weather = rng.random() < 0.5
         words = " ".join(rng.choices(tiny.WORDS[:8], k=4))
-        questions[f"{words} {'rain snow rain' if weather else 'sun moon sun'}"] = (
-            ROUTE if weather else (1,) * 4
-        )
+        questions[f"{words} {'rain snow rain' if weather else 'sun moon sun'}"] = ROUTE if weather else (1,) * 4
     found = []
     options = [rng.sample(tiny.WORDS, 4) for _ in questions]
     scores = lm.score(
@@ -29,9 +28,7 @@ def rows(lm, count):
         [f" {choice}" for choices in options for choice in choices],
         [route for route in questions.values() for _ in range(4)],
     )
-    for question, choices, best in zip(
-        questions, options, np.reshape(scores, (-1, 4)).argmax(1), strict=True
-    ):
+    for question, choices, best in zip(questions, options, np.reshape(scores, (-1, 4)).argmax(1), strict=True):
         found.append({"question": question, "choices": choices, "answer": choices[best]})
     return found
 
@@ -77,6 +74,6 @@ def random_policy(*, seed=0, depth=2, **settings):
             (rng.normal(size=(tiny.LAYERS, out, into)) / into**0.5).astype(np.float32),
             (0.01 * rng.normal(size=(tiny.LAYERS, out))).astype(np.float32),
         )
-        for into, out in zip(sizes, sizes[1:], strict=False)
+        for into, out in itertools.pairwise(sizes)
     )
     return Policy(mlp, np.zeros((tiny.LAYERS, 3), np.float32), **{"max_edits": tiny.LAYERS} | settings)

@@ -65,8 +65,7 @@ def root(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("root"), random.Random(0)
     (folder / "piqa").mkdir()
     rows = [
-        dict(zip(("goal", "sol1", "sol2"), rng.sample(tiny.WORDS, 3), strict=True), label=row % 2)
-        for row in range(30)
+        dict(zip(("goal", "sol1", "sol2"), rng.sample(tiny.WORDS, 3), strict=True), label=row % 2) for row in range(30)
     ]
     planted.save(folder / "piqa/validation.jsonl", rows)
     return str(folder)
@@ -86,7 +85,9 @@ def test_the_out_of_domain_table(lm, theirs, root):
     assert "AIME24: not run (the data folder has no AIME_2024)" in out_of_domain.describe(table)
 
 
-WITHOUT_TORCH = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('drllm_jax.harness', run_name='__main__')"
+WITHOUT_TORCH = (
+    "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('drllm_jax.harness', run_name='__main__')"
+)
 
 
 def test_the_command_without_torch(finished, data, tmp_path):

@@ -38,13 +38,9 @@ def shell(tmp_path):
     def run(script, *arguments, status=0, **variables):
         log.write_text("")
         command = ["bash", "-c", script] if not arguments else [tiny.ROOT / "launch" / script, *arguments]
-        result = subprocess.run(
-            command, env=environment | variables, cwd=tmp_path, capture_output=True, text=True
-        )
+        result = subprocess.run(command, env=environment | variables, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == status, result.stderr
-        assert (
-            TOKEN not in log.read_text() + result.stdout + result.stderr and not (tmp_path / "pwned").exists()
-        )
+        assert TOKEN not in log.read_text() + result.stdout + result.stderr and not (tmp_path / "pwned").exists()
         return [json.loads(line) for line in log.read_text().splitlines()], result.stdout
 
     return run
@@ -69,9 +65,7 @@ def test_tpu(shell, tmp_path):
     ]
     assert gcloud("delete")[0] == [["delete", "pod"]]
     (copy, install), files = gcloud("setup")
-    assert (
-        copy[-2:] == ["pod:", "--worker=all"] and files["drllm_token"] == 0o600 and "drllm_jax.tgz" in files
-    )
+    assert copy[-2:] == ["pod:", "--worker=all"] and files["drllm_token"] == 0o600 and "drllm_jax.tgz" in files
     assert install[:3] == ["ssh", "pod", "--worker=all"]
 
     ((*_, command),), _ = gcloud("run", AWKWARD)
@@ -82,9 +76,7 @@ def test_tpu(shell, tmp_path):
 
 def test_slurm(shell):
     (_, submitted), _ = shell("slurm.sh", "2", "4", "--time=10", "--", AWKWARD)
-    assert {"--nodes=2", "--gpus-per-node=4", "--ntasks-per-node=1", "--time=10"} <= set(
-        submitted["arguments"]
-    )
+    assert {"--nodes=2", "--gpus-per-node=4", "--ntasks-per-node=1", "--time=10"} <= set(submitted["arguments"])
     (task,), _ = shell(submitted["input"])
     assert task["name"] == "srun" and task["arguments"][2] == "JAX_LOCAL_DEVICE_IDS=0,1,2,3"
     assert task["arguments"][-2:] == ["--distributed", AWKWARD]

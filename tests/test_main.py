@@ -40,11 +40,7 @@ def test_bad_input(model, data, tmp_path, monkeypatch, flag, message):
     monkeypatch.setattr(convert, "load", lambda *_: pytest.fail("loaded weights"))
     with pytest.raises(SystemExit) as stopped:
         main.main(["main", *planted.command(model, data, tmp_path), flag])
-    assert (
-        stopped.value.code.startswith("error: ")
-        and message in stopped.value.code
-        and "\n" not in stopped.value.code
-    )
+    assert stopped.value.code.startswith("error: ") and message in stopped.value.code and "\n" not in stopped.value.code
 
 
 @pytest.mark.parametrize(
@@ -65,9 +61,7 @@ def test_shipped_configs_are_valid(name):
 def test_every_field_is_documented():
     manual = (tiny.ROOT / "docs/configuration.md").read_text()
     assert [
-        name
-        for name in config.flatten(config.default())
-        if f"`{name}`" not in manual and "max_labels" not in name
+        name for name in config.flatten(config.default()) if f"`{name}`" not in manual and "max_labels" not in name
     ] == []
 
 

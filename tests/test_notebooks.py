@@ -18,6 +18,4 @@ def test_notebooks_run_at_a_small_size(name, model, tmp_path):
         install, nbformat.v4.new_code_cell(f"import os; os.environ['HF_MODULES_CACHE'] = {str(tmp_path)!r}")
     )
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=400)
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
-    )
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))

@@ -45,9 +45,7 @@ def test_a_planted_gain_is_found_shipped_and_reported(finished):
     ]
     assert Selection.read(Folder(finished)).shipped == "value"
     assert found["routed"]["delta_ci95"][0] > 0
-    assert found["routed"]["accuracy"] > max(
-        found[name]["accuracy"] for name in ("fixed", "shuffled", "shortgpt")
-    )
+    assert found["routed"]["accuracy"] > max(found[name]["accuracy"] for name in ("fixed", "shuffled", "shortgpt"))
     assert found["shuffled"]["mean_layers"] == found["routed"]["mean_layers"] < 4
     assert found["shortgpt"]["mean_layers"] == found["early_exit"]["mean_layers"] == 3
     assert found["search_ceiling"]["accuracy"] == 1
@@ -81,9 +79,7 @@ def test_shuffled_answers_ship_dense(model, data, tmp_path, capsys):
     pipeline.execute(planted.config(model, planted.save(tmp_path / "a.jsonl", rows)), str(tmp_path / "run"))
     assert results(tmp_path / "run")["routed"] == results(tmp_path / "run")["dense"]
     output = capsys.readouterr().out
-    assert "ships the dense model" in output and output.index("not clearly above chance") < output.index(
-        "Search:"
-    )
+    assert "ships the dense model" in output and output.index("not clearly above chance") < output.index("Search:")
 
 
 @pytest.mark.parametrize("share", [0.8, 0.6])
@@ -108,9 +104,7 @@ def test_the_knob_and_what_retraining_outdates(model, data, workdir, monkeypatch
 
 def test_a_search_is_neither_reused_nor_overwritten_for_other_inputs(model, folders, data, workdir, tmp_path):
     before = {name: (workdir / name).read_bytes() for name in ("config.json", "search/labels.jsonl")}
-    edited = planted.save(
-        tmp_path / "b.jsonl", [row | {"answer": row["choices"][0]} for row in planted.lines(data)]
-    )
+    edited = planted.save(tmp_path / "b.jsonl", [row | {"answer": row["choices"][0]} for row in planted.lines(data)])
     for config, cause in (
         (planted.config(folders("qwen2"), data), "model"),
         (planted.config(model, edited), "questions"),
@@ -155,11 +149,7 @@ class Tags(html.parser.HTMLParser):
 
 @pytest.mark.parametrize(("method", "most"), [("sweep", 9), ("mcts", 13)])
 def test_generated_answers_through_the_command_line(model, tmp_path, monkeypatch, capsys, method, most):
-    rows = [
-        {"question": f"<script>{a} {b}", "answer": "<img src=x>"}
-        for a in tiny.WORDS[:5]
-        for b in tiny.WORDS[:4]
-    ]
+    rows = [{"question": f"<script>{a} {b}", "answer": "<img src=x>"} for a in tiny.WORDS[:5] for b in tiny.WORDS[:4]]
     (tmp_path / "own.py").write_text("def grade(reply, answer):\n    return len(reply) % 2 == 0\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -180,11 +170,7 @@ def test_generated_answers_through_the_command_line(model, tmp_path, monkeypatch
     labels = planted.lines("runs/a/search/labels.jsonl")
     for row in labels:
         tried = [rollout["route"] for rollout in row["rollouts"]]
-        assert (
-            tried[0] == "1111"
-            and len(tried) == len(set(tried)) <= most
-            and (method == "mcts" or len(tried) == 9)
-        )
+        assert tried[0] == "1111" and len(tried) == len(set(tried)) <= most and (method == "mcts" or len(tried) == 9)
         assert all(rollout["gold_logprob"] < 0 for rollout in row["rollouts"])
         correct = [sum(map(int, rollout["route"])) for rollout in row["rollouts"] if rollout["correct"]]
         assert (row["route"] and sum(map(int, row["route"]))) == min(correct, default=None)

@@ -19,9 +19,7 @@ from tests import planted, tiny
 def assert_same(workdir, finished):
     for name in ("search/labels.jsonl", "eval/results.json", "export/model.safetensors"):
         assert (workdir / name).read_bytes() == (finished / name).read_bytes(), name
-    ours, theirs = (
-        Selection.read(Folder(path)).load(Folder(path), "paper").policy for path in (workdir, finished)
-    )
+    ours, theirs = (Selection.read(Folder(path)).load(Folder(path), "paper").policy for path in (workdir, finished))
     np.testing.assert_equal(ours.arrays(), theirs.arrays())
 
 
@@ -68,9 +66,7 @@ def two_hosts(*command):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = [f"--coordinator={address}", "--num_processes=2"]
-    return [
-        tiny.python(*command, *flags, f"--process_id={index}", wait=False, devices=2) for index in range(2)
-    ]
+    return [tiny.python(*command, *flags, f"--process_id={index}", wait=False, devices=2) for index in range(2)]
 
 
 def verdicts(workdir):
@@ -94,9 +90,7 @@ def test_two_hosts_run_the_whole_pipeline(model, data, finished, tmp_path, hosts
     assert "mesh 4x1" in outputs[0][0] and "Routing" not in outputs[1][0]
     assert all("search 5 routes" in stderr and "test: " in stderr for _, stderr in outputs)
     assert verdicts(tmp_path) == verdicts(finished)
-    ours, theirs = (
-        json.loads((path / "eval/results.json").read_text())["custom"] for path in (tmp_path, finished)
-    )
+    ours, theirs = (json.loads((path / "eval/results.json").read_text())["custom"] for path in (tmp_path, finished))
     assert ours["routed"] == theirs["routed"]
     # Saved with several devices and hosts, and restored here with one.
     assert Selection.read(Folder(tmp_path)).load(Folder(tmp_path), "paper").policy.num_layers == 4
@@ -112,11 +106,7 @@ def test_two_hosts_resume_as_one(model, data, finished, tmp_path, hosts, monkeyp
     assert 0 < len(done) < 260
 
     searched, search_chunk = [], driver.search_chunk
-    monkeypatch.setattr(
-        driver, "search_chunk", lambda *given: searched.extend(given[2]) or search_chunk(*given)
-    )
+    monkeypatch.setattr(driver, "search_chunk", lambda *given: searched.extend(given[2]) or search_chunk(*given))
     main.main(["main", *command])
-    assert sorted(done + [question.id for question in searched]) == sorted(
-        row[0] for row in verdicts(finished)
-    )
+    assert sorted(done + [question.id for question in searched]) == sorted(row[0] for row in verdicts(finished))
     assert verdicts(tmp_path) == verdicts(finished)

@@ -37,9 +37,7 @@ def save_tokenizer(folder):
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator(
-        ["Question: " + " ".join(WORDS) + "\nAnswer: 12"] + ["Question\nAnswer"] * 9, trainer
-    )
+    core.train_from_iterator(["Question: " + " ".join(WORDS) + "\nAnswer: 12"] + ["Question\nAnswer"] * 9, trainer)
     core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,

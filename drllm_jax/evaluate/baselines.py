@@ -22,9 +22,7 @@ def shuffled(questions: Sequence[Question], chosen: Sequence[Route], seed: int) 
     rng, result = np.random.default_rng(seed), {}
     for task in dict.fromkeys(question.task for question in questions):
         rows = [row for row, question in enumerate(questions) if question.task == task]
-        result |= {
-            questions[row]: chosen[other] for row, other in zip(rows, rng.permutation(rows), strict=True)
-        }
+        result |= {questions[row]: chosen[other] for row, other in zip(rows, rng.permutation(rows), strict=True)}
     return result
 
 
@@ -58,9 +56,7 @@ def block_influence(store: Store, questions: Sequence[Question]) -> np.ndarray:
                 before = after
         return json_line(sums.tolist())
 
-    stored = store.compute(
-        "trials/*.json", questions, work, inputs=lambda _: "influence", title="block influence"
-    )
+    stored = store.compute("trials/*.json", questions, work, inputs=lambda _: "influence", title="block influence")
     total = np.sum([store.folder.read_json(file) for _, file in stored], axis=0)
     return total / sum(len(question.prompt) for question in questions)
 

@@ -32,9 +32,7 @@ def choose(candidates: Candidates, budget: float, validation: Sequence[Question]
 
     skips = math.ceil(layers - limit)
     tried = {}
-    if value := _priced_value_routers(
-        candidates, limit, candidates.mildest_skips(max(skips - 1, 0)), validation
-    ):
+    if value := _priced_value_routers(candidates, limit, candidates.mildest_skips(max(skips - 1, 0)), validation):
         tried["value"] = value
     route = routes.edited(candidates.dense, candidates.mildest_skips(skips), routes.SKIP)
     fixed = Policy.fixed(route, candidates.width)
@@ -73,9 +71,7 @@ def _priced_value_routers(
     # The simulation reads dense features, which shift after a forced skip. A real pass corrects its aim.
     aim = limit
     for _ in range(_ATTEMPTS):
-        policy = candidates.agreed_policy(
-            ["budget", aim, forced, questions], functools.partial(calibrate, aim)
-        )
+        policy = candidates.agreed_policy(["budget", aim, forced, questions], functools.partial(calibrate, aim))
         tried = selection.validate(candidates, {"value": policy}, validation)["value"]
         if tried.mean_layers <= limit:
             return tried

@@ -69,9 +69,7 @@ class Candidates:
 
     def fixed_route(self, rows: np.ndarray | slice = slice(None)) -> Route:
         """The edited route with the best mean gain."""
-        return self.findings.menu[
-            max(self.findings.well_tried, key=self.findings.mean_gains(rows).__getitem__)
-        ]
+        return self.findings.menu[max(self.findings.well_tried, key=self.findings.mean_gains(rows).__getitem__)]
 
     def mildest_skips(self, count: int) -> list[int]:
         """Layers whose skipping alone costs least. They stand apart where possible: neighbours cost more."""
@@ -103,9 +101,7 @@ class Candidates:
         if not len(rows):
             return self._checkpoint(name, lambda: Fitted(Policy.fixed(self.dense, self.width), {"labels": 0}))
         labels = {findings.questions[row]: findings.labels[row] or self.dense for row in rows}
-        windows = features.load(
-            self.store, labels, windows=recipe.windows, embeddings_only=recipe.embeddings_only
-        )
+        windows = features.load(self.store, labels, windows=recipe.windows, embeddings_only=recipe.embeddings_only)
         lengths = np.array([len(question.prompt) for question in labels])
         data = paper.Labelled(windows, lengths, np.array(list(labels.values()), np.int32))
         validation, train = np.split(np.arange(len(rows)), [round(len(rows) * _VALIDATION_SHARE)])
@@ -113,9 +109,7 @@ class Candidates:
 
         def fit() -> Fitted:
             fitted = paper.fit(data, train, validation, recipe, seed=seed, progress=progress)
-            return Fitted(
-                fitted.policy, fitted.notes | {"fix_share": float(1 - findings.correct[rows, 0].mean())}
-            )
+            return Fitted(fitted.policy, fitted.notes | {"fix_share": float(1 - findings.correct[rows, 0].mean())})
 
         fitted = self._checkpoint(name, fit)
         if is_leader():

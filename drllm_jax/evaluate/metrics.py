@@ -63,10 +63,7 @@ def compare(questions: Sequence[Question], dense: Sequence[Rollout], method: Seq
         "fixed": paired.fixed,
         "broken": paired.broken,
         "format_fixes": sum(map(_is_format_fix, questions, dense, method)),
-        **{
-            kind.value: verdicts.count(kind)
-            for kind in (Verdict.UNPARSED, Verdict.TRUNCATED, Verdict.TIMED_OUT)
-        },
+        **{kind.value: verdicts.count(kind) for kind in (Verdict.UNPARSED, Verdict.TRUNCATED, Verdict.TIMED_OUT)},
         "distinct_routes": len({rollout.route for rollout in method}),
     }
 

@@ -68,9 +68,7 @@ def _examples(test: Sequence[Question], outcomes: Outcomes, now_correct: bool) -
             routed.output,
             routes.describe(routed.route),
         ]
-        for example, dense, routed in zip(
-            (q.example for q in test), outcomes["dense"], outcomes["routed"], strict=True
-        )
+        for example, dense, routed in zip((q.example for q in test), outcomes["dense"], outcomes["routed"], strict=True)
         if routed.correct == now_correct != dense.correct
     ][:_EXAMPLES]
 
@@ -79,12 +77,8 @@ def _depth(sweep: list[dict[str, Any]]) -> Figure:
     figure = Figure((7, 3.6), layout="constrained")
     axes = figure.subplots()
     for method, colour in _COLOURS.items():
-        points = sorted(
-            (point for point in sweep if point["method"] == method), key=lambda p: p["layer_share"]
-        )
-        depth, accuracy = (
-            100 * np.array([point[key] for point in points]) for key in ("layer_share", "accuracy")
-        )
+        points = sorted((point for point in sweep if point["method"] == method), key=lambda p: p["layer_share"])
+        depth, accuracy = (100 * np.array([point[key] for point in points]) for key in ("layer_share", "accuracy"))
         spread = [50 * (point["delta_ci95"][1] - point["delta_ci95"][0]) for point in points]
         label = "routed to a budget" if method == "routed" else metrics.TITLES[method]
         axes.errorbar(depth, accuracy, spread, marker="o", capsize=3, color=colour, label=label)
@@ -119,9 +113,7 @@ def _training(notes: dict[str, Any]) -> Figure:
     loss.set(xlabel="Epoch", ylabel="Training loss")
     for name in notes["f1"]:
         f1.plot(epochs, [entry["f1"][name] for entry in history], label=name)
-    f1.axhline(
-        notes["always_execute_f1"]["macro"], color="black", linestyle=":", label="macro, always execute"
-    )
+    f1.axhline(notes["always_execute_f1"]["macro"], color="black", linestyle=":", label="macro, always execute")
     f1.set(xlabel="Epoch", ylabel="F1 on validation labels", ylim=(-0.02, 1.02))
     figure.legend(loc="outside right center", frameon=False)
     return figure

@@ -33,9 +33,7 @@ class Choice(NamedTuple):
     tried: dict[str, Tried]
 
 
-def validate(
-    candidates: Candidates, policies: Mapping[str, Policy], questions: Sequence[Question]
-) -> dict[str, Tried]:
+def validate(candidates: Candidates, policies: Mapping[str, Policy], questions: Sequence[Question]) -> dict[str, Tried]:
     found = trials.run(candidates.store, questions, {"dense": candidates.dense, **policies}, title="validate")
     before = [rollout.correct for rollout in found["dense"]]
     return {
@@ -60,9 +58,7 @@ def searched_gain(candidates: Candidates, chosen: Sequence[Route]) -> Paired:
     return Paired.of(findings.correct[rows, 0], after)
 
 
-def choose(
-    candidates: Candidates, policies: Mapping[str, Policy], validation: Sequence[Question], ship: str
-) -> Choice:
+def choose(candidates: Candidates, policies: Mapping[str, Policy], validation: Sequence[Question], ship: str) -> Choice:
     """Ships the best candidate whose gain's one-sided 95% bound is above zero, or else dense.
 
     A validation set alone has too little power, so the searched questions join it, each routed out of fold.

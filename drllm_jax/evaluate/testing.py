@@ -37,16 +37,12 @@ def run(
     return trials.run(store, test, methods, title="test", outputs=True)
 
 
-def figures(
-    test: Sequence[Question], outcomes: Outcomes, findings: Findings, task: str | None
-) -> dict[str, Figures]:
+def figures(test: Sequence[Question], outcomes: Outcomes, findings: Findings, task: str | None) -> dict[str, Figures]:
     """Every method's figures on one task, or on all together."""
     rows = [row for row, question in enumerate(test) if task in (None, question.task)]
     picked = {name: [rollouts[row] for row in rows] for name, rollouts in outcomes.items()}
     questions = [test[row] for row in rows]
-    results = {
-        name: metrics.compare(questions, picked["dense"], rollouts) for name, rollouts in picked.items()
-    }
+    results = {name: metrics.compare(questions, picked["dense"], rollouts) for name, rollouts in picked.items()}
     return results | {metrics.CEILING: _ceiling(findings, task)}
 
 
@@ -56,9 +52,7 @@ def _ceiling(findings: Findings, task: str | None) -> Figures:
     dense, verdicts = findings.menu[0], (Verdict.WRONG, Verdict.CORRECT)
     before = [Rollout(dense, verdicts[int(findings.correct[row, 0])]) for row in rows]
     after = [Rollout(findings.labels[row] or dense, verdicts[bool(findings.labels[row])]) for row in rows]
-    unknown = dict.fromkeys(
-        ("format_fixes", "unparsed", "truncated", "timed_out")
-    )  # the search keeps no text
+    unknown = dict.fromkeys(("format_fixes", "unparsed", "truncated", "timed_out"))  # the search keeps no text
     known = metrics.compare([findings.questions[row] for row in rows], before, after)
     return known | unknown | {"split": "train", "needs_answer": True}
 

@@ -67,8 +67,6 @@ def decide(store: Store, questions: Sequence[Question], policy: Policy) -> list[
         return json_line([routes.to_digits(route) for route in chosen])
 
     identity, found = _identity(policy), {}
-    for chunk, file in store.compute(
-        "trials/*.json", questions, work, inputs=lambda _: identity, title="route"
-    ):
+    for chunk, file in store.compute("trials/*.json", questions, work, inputs=lambda _: identity, title="route"):
         found |= dict(zip(chunk, map(routes.parse, store.folder.read_json(file)), strict=True))
     return [found[question] for question in questions]

@@ -33,13 +33,14 @@ def write(selection: Selection, summary: dict[str, Any] | None, kind: str, route
     if summary:
         table = metrics.table(metrics.HEADERS, metrics.rows(summary["pooled"]))
         results = f"{summary['verdict']}\n\n{table}\n\n\\{metrics.CEILING_NOTE}"
+    prompts = json.dumps(selection.prompts, indent=1, ensure_ascii=False)
     sections = [
         "---\n" + "\n".join(metadata) + "\n---",
         f"# {html.escape(name)} with Dr.LLM layer routing",
         f"Made with drllm_jax, after Heakl et al. (arXiv 2510.12773). The base model's licence applies. {about}",
         f"## Use\n\n{_code(_LOADING[kind])}",
         f"## Results\n\n{results}",
-        f"## Prompts\n\nThe run asked its questions like this:\n\n{_code(json.dumps(selection.prompts, indent=1, ensure_ascii=False))}",
+        f"## Prompts\n\nThe run asked its questions like this:\n\n{_code(prompts)}",
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -130,9 +130,7 @@ def _read_tensor(source: Source, name: str) -> np.ndarray:
 
 def _write_tensors(folder: Folder, tensors: Tensors) -> None:
     names = list(tensors)
-    shards = [
-        names[part] for part in buckets.groups([size for size, _ in tensors.values()], _SHARD_PARAMETERS)
-    ]
+    shards = [names[part] for part in buckets.groups([size for size, _ in tensors.values()], _SHARD_PARAMETERS)]
     files, total = {}, 0
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_FILE
@@ -148,9 +146,7 @@ def _write_tensors(folder: Folder, tensors: Tensors) -> None:
 def _portable_config(source: Source) -> dict[str, Any]:
     """transformers 4 would read a config saved by 5 as theta 10000, so both spellings are written."""
     config = {
-        key: value
-        for key, value in source.base_config.items()
-        if key not in ("drllm", "auto_map", "_name_or_path")
+        key: value for key, value in source.base_config.items() if key not in ("drllm", "auto_map", "_name_or_path")
     }
     config["architectures"] = [f"{config['model_type'].capitalize()}ForCausalLM"]
     if (rope := config.get("rope_parameters")) and not config.get("rope_scaling"):
@@ -182,6 +178,4 @@ def _write_tokenizer(folder: Folder, source: Source) -> None:
     # Without the base model's sampling and repetition penalty: routes were chosen for greedy decoding.
     stops = sorted(tokenizer.stop_tokens)
     generation = {"eos_token_id": stops or None, "pad_token_id": tokenizer.hf.pad_token_id}
-    folder.write_json(
-        "generation_config.json", generation | {"bos_token_id": source.config.get("bos_token_id")}
-    )
+    folder.write_json("generation_config.json", generation | {"bos_token_id": source.config.get("bos_token_id")})

@@ -103,11 +103,7 @@ class Routing:
         for row in list(self.undecided):
             edits = sum(count != EXECUTE for count in routes[row])
             prompt = self._prompt(x, row)
-            if (
-                not len(prompt)
-                or edits >= router.policy["max_edits"]
-                or (not edits and router.is_outside(prompt))
-            ):
+            if not len(prompt) or edits >= router.policy["max_edits"] or (not edits and router.is_outside(prompt)):
                 self.undecided.remove(row)
             else:
                 embeddings_only = router.policy["embeddings_only"]
@@ -188,9 +184,7 @@ class RoutedCausalLM:
 
     def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         # The prompt's end is passed on, so that the route also holds without a cache, and with drafts.
-        given = next(
-            (x for x in (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None
-        )
+        given = next((x for x in (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None), None)
         if given is not None:
             mask, lengths = kwargs.get("attention_mask"), kwargs.get("prompt_lengths")
             lengths = lengths if lengths is not None else given.shape[1] if mask is None else mask.sum(-1)

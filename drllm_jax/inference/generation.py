@@ -135,9 +135,7 @@ def _generate_batch(decoder: Decoder, jobs: list[Job], sampling: Sampling) -> li
             rows, active = put(Rows(tokens, cursor, list(running.T), streams[seats])), len(live)
         fresh = []
         for _ in range(steps):
-            new, cursor, caches = (fused_step if device.fuse_layers else step)(
-                decoder, rows, caches, sampling
-            )
+            new, cursor, caches = (fused_step if device.fuse_layers else step)(decoder, rows, caches, sampling)
             rows = rows._replace(tokens=new, cursor=cursor)
             fresh.append(new)
         column += steps

@@ -63,9 +63,7 @@ class Replicas:
         with concurrent.futures.ThreadPoolExecutor(len(self.decoders)) as threads:
             return list(threads.map(run, items))
 
-    def split(
-        self, function: Callable[[Decoder, Sequence[Item]], list[Result]], items: Sequence[Item]
-    ) -> list[Result]:
+    def split(self, function: Callable[[Decoder, Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
         """Gives each replica an equal share of one batch."""
         size = max(-(-len(items) // len(self.meshes)), 1)
         shares = [items[start : start + size] for start in range(0, len(items), size)]

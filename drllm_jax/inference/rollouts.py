@@ -57,9 +57,7 @@ class Rollout(NamedTuple):
 _parse_route = functools.lru_cache(maxsize=4096)(routes.parse)
 
 
-def roll_out(
-    decoder: Decoder, tokenizer: Tokenizer, pairs: Sequence[Pair], *, outputs: bool = False
-) -> list[Rollout]:
+def roll_out(decoder: Decoder, tokenizer: Tokenizer, pairs: Sequence[Pair], *, outputs: bool = False) -> list[Rollout]:
     """Each rollout is right or wrong exactly as plain greedy decoding of its route would be.
 
     With `outputs`, replies are decoded to their end and kept. Without, a reply is followed only until its
@@ -71,9 +69,7 @@ def roll_out(
         for question, route in dict.fromkeys(pairs)
         if question.style.grader is None or (question.style.grader.follows_gold and not outputs)
     ]
-    for pair, scored in zip(
-        single_pass, score(decoder, [_request(*pair) for pair in single_pass]), strict=True
-    ):
+    for pair, scored in zip(single_pass, score(decoder, [_request(*pair) for pair in single_pass]), strict=True):
         question = pair[0]
         if question.style.grader is None:
             done[pair] = _rank(question, scored, outputs)
@@ -117,9 +113,7 @@ def _rank(question: Question, scored: Scored, outputs: bool) -> Rollout:
     verdict = Verdict.CORRECT if best == gold else Verdict.WRONG
     among_choices = float(logprobs[gold] - np.logaddexp.reduce(logprobs))
     margin = float(logprobs[gold] - np.delete(logprobs, gold).max())
-    return Rollout(
-        scored.route, verdict, among_choices, margin, question.example.choices[best] if outputs else None
-    )
+    return Rollout(scored.route, verdict, among_choices, margin, question.example.choices[best] if outputs else None)
 
 
 def _verify(question: Question, scored: Scored, tokenizer: Tokenizer) -> Rollout | None:

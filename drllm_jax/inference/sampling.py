@@ -41,7 +41,5 @@ def sample(
         needed = jnp.cumsum(probabilities, axis=-1) - probabilities < sampling.top_p
         floor = jnp.min(ordered, axis=-1, where=needed, initial=jnp.inf, keepdims=True)
         logits = jnp.where(logits < floor, -jnp.inf, logits)
-    keys = jax.vmap(lambda stream, position: jax.random.fold_in(jax.random.key(stream), position))(
-        streams, positions
-    )
+    keys = jax.vmap(lambda stream, position: jax.random.fold_in(jax.random.key(stream), position))(streams, positions)
     return jax.vmap(jax.random.categorical)(keys, logits)

@@ -43,13 +43,9 @@ def read_scores(wave: Wave) -> list[Scored]:
     targets = np.array([token for tokens in continuations for token in tokens], np.int64)
     logprobs, greedy, margins = [], [], []
     if len(targets):
-        entries = np.concatenate(
-            [e for row in range(len(wave.requests)) for e in wave.predicting_entries(row)]
-        )
+        entries = np.concatenate([e for row in range(len(wave.requests)) for e in wave.predicting_entries(row)])
         vocab = wave.decoder.spec.vocab
-        pairs, inverse = np.unique(
-            wave.slots(entries).astype(np.int64) * vocab + targets, return_inverse=True
-        )
+        pairs, inverse = np.unique(wave.slots(entries).astype(np.int64) * vocab + targets, return_inverse=True)
         parts = []
         for start, size in buckets.tiles(len(pairs), backend.current().tile // 4, smallest=8):
             slots, wanted = np.divmod(buckets.padded(pairs[start : start + size], size), vocab)

@@ -174,9 +174,7 @@ class Wave:
         for span, tile, carried in forest.cut(trees.depth[nodes], end, backend.current().tile):
             size = len(tile.depth)
             context = forest.next_context(context, written, carried)
-            y, written = forest.tile_pass(
-                block, self.states(buckets.padded(sources[span], size)), tile, context
-            )
+            y, written = forest.tile_pass(block, self.states(buckets.padded(sources[span], size)), tile, context)
             slots = buckets.padded(targets[span], size, self._capacity)
             self._states = _put(self._states, slots, y)
             if keep:

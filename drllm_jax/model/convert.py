@@ -37,16 +37,11 @@ def tensor_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     }
 
 
-def build(
-    spec: Spec, mesh: Mesh, make: Callable[[str, tuple[int, ...], NamedSharding], jax.Array]
-) -> Decoder:
+def build(spec: Spec, mesh: Mesh, make: Callable[[str, tuple[int, ...], NamedSharding], jax.Array]) -> Decoder:
     """A decoder whose weights come from `make(Hugging Face name, shape, sharding)`."""
 
     def weights(shapes: dict[str, tuple[int, ...]], names: dict[str, str], prefix: str = "") -> dict:
-        return {
-            name: make(prefix + names[name], shape, sharding(name, shape, mesh))
-            for name, shape in shapes.items()
-        }
+        return {name: make(prefix + names[name], shape, sharding(name, shape, mesh)) for name, shape in shapes.items()}
 
     blocks = [
         Block(spec, mesh, weights(spec.layer_shapes(), _LAYER, f"model.layers.{layer}."))
@@ -85,8 +80,6 @@ def load(source: Source, spec: Spec, dtype: np.dtype, mesh: Mesh) -> Decoder:
 
     def read(name: str, shape: tuple[int, ...], placement: NamedSharding) -> jax.Array:
         tensor = source.tensor(name)
-        return jax.make_array_from_callback(
-            shape, placement, lambda index: tensor[index].astype(dtype, copy=False)
-        )
+        return jax.make_array_from_callback(shape, placement, lambda index: tensor[index].astype(dtype, copy=False))
 
     return build(spec, mesh, read)

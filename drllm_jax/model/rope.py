@@ -52,9 +52,7 @@ class Rope:
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def _yarn(
-    given: dict[str, Any], factor: float, theta: float, head_dim: int, original: int
-) -> tuple[np.ndarray, float]:
+def _yarn(given: dict[str, Any], factor: float, theta: float, head_dim: int, original: int) -> tuple[np.ndarray, float]:
     for name in ("mscale", "mscale_all_dim"):
         if given.get(name):
             raise InputError(f"the model's YaRN setting {name} is not supported")

@@ -100,9 +100,7 @@ class Policy:
         """With `settings`, the stored form. Every array's first axis is the layer."""
         parts: dict[str, Any] = {f"linear{index}": linear for index, linear in enumerate(self.mlp, 1)}
         parts |= {"domain": self.domain} if self.domain else {}
-        named = {
-            f"{name}.{key}": array for name, part in parts.items() for key, array in part._asdict().items()
-        }
+        named = {f"{name}.{key}": array for name, part in parts.items() for key, array in part._asdict().items()}
         return {name: np.asarray(array, np.float32) for name, array in (named | {"bias": self.bias}).items()}
 
     def settings(self) -> dict[str, Any]:
@@ -112,12 +110,8 @@ class Policy:
     @classmethod
     def restore(cls, arrays: dict[str, np.ndarray], settings: dict[str, Any]) -> Self:
         depth = sum(name.endswith(".weight") for name in arrays)
-        mlp = tuple(
-            Linear(arrays[f"linear{i}.weight"], arrays[f"linear{i}.bias"]) for i in range(1, depth + 1)
-        )
-        domain = (
-            Domain(*(arrays[f"domain.{key}"] for key in Domain._fields)) if "domain.mean" in arrays else None
-        )
+        mlp = tuple(Linear(arrays[f"linear{i}.weight"], arrays[f"linear{i}.bias"]) for i in range(1, depth + 1))
+        domain = Domain(*(arrays[f"domain.{key}"] for key in Domain._fields)) if "domain.mean" in arrays else None
         return cls(mlp, arrays["bias"], domain=domain, **settings)
 
     @property
@@ -141,9 +135,7 @@ class Policy:
 
     def must_look(self, layer: int) -> bool:
         """Whether the layer's router can matter, through an edit or through the domain test."""
-        return self.can_edit(layer) or (
-            self.domain is not None and bool(np.isfinite(self.domain.limit[layer, 0]))
-        )
+        return self.can_edit(layer) or (self.domain is not None and bool(np.isfinite(self.domain.limit[layer, 0])))
 
 
 @jax.jit

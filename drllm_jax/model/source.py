@@ -11,12 +11,19 @@ from typing import Any
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that safetensors asks it for)
 import safetensors
+import tqdm
 
 from drllm_jax.errors import InputError, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 ROUTER_PREFIX = "model.routers."
+
+
+class _NoBar(tqdm.tqdm):
+    def __init__(self, *arguments: Any, **options: Any):
+        options.pop("name", None)  # the hub's own addition
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Source:
     def folder(self) -> pathlib.Path:
         if self.is_local:
             return pathlib.Path(self.name).expanduser().resolve()
-        return self._download(_SMALL_FILES, self.revision)
+        return self._download(_SMALL_FILES, self.revision, tqdm_class=_NoBar)
 
     def pinned(self) -> dict[str, str]:
         """Arguments for a `Source` that finds the same files later, and from any working directory."""
@@ -102,10 +109,10 @@ class Source:
             digest.update(name.encode() + b"".join(part.astype("float32").tobytes() for part in parts))
         return digest.hexdigest()[:32]
 
-    def _download(self, patterns: list[str], revision: str) -> pathlib.Path:
+    def _download(self, patterns: list[str], revision: str, **options: Any) -> pathlib.Path:
         try:
             folder = huggingface_hub.snapshot_download(
-                self.name, revision=revision or None, allow_patterns=patterns
+                self.name, revision=revision or None, allow_patterns=patterns, **options
             )
         except huggingface_hub.errors.GatedRepoError:
             raise InputError(

@@ -29,9 +29,7 @@ def search_chunk(
     decoder: Decoder, tokenizer: Tokenizer, proposers: dict[Question, Proposer]
 ) -> dict[Question, list[Rollout]]:
     found: dict[Question, list[Rollout]] = {question: [] for question in proposers}
-    while pairs := [
-        (question, route) for question, proposer in proposers.items() for route in proposer.propose()
-    ]:
+    while pairs := [(question, route) for question, proposer in proposers.items() for route in proposer.propose()]:
         wave = zip(pairs, roll_out(decoder, tokenizer, pairs), strict=True)
         for question, group in itertools.groupby(wave, key=lambda item: item[0][0]):
             rollouts = [rollout for _, rollout in group]
@@ -51,13 +49,9 @@ def run(store: Store, questions: Sequence[Question], settings: dict[str, Any]) -
     """Searches whatever is not stored yet. The result streams the rows of `labels.jsonl`."""
     layers = store.replicas.spec.num_layers
 
-    def stage(
-        part: Sequence[Question], make: Callable[[Question], Proposer], inputs: Any, title: str
-    ) -> list[str]:
+    def stage(part: Sequence[Question], make: Callable[[Question], Proposer], inputs: Any, title: str) -> list[str]:
         def work(decoder: Decoder, chunk: Chunk) -> bytes:
-            found = search_chunk(
-                decoder, store.replicas.tokenizer, {question: make(question) for question in chunk}
-            )
+            found = search_chunk(decoder, store.replicas.tokenizer, {question: make(question) for question in chunk})
             screened = title.startswith("screen")
             return b"".join(json_line(labels.record(*item, screened=screened)) for item in found.items())
 
@@ -88,8 +82,6 @@ def run(store: Store, questions: Sequence[Question], settings: dict[str, Any]) -
     for end, keep in screening.rounds:
         if start < len(questions):
             new = sweep(questions[start:end], screening.menu, "screen")
-            screening.narrow(
-                ([Rollout.from_json(item) for item in row["rollouts"]] for row in rows(new)), keep
-            )
+            screening.narrow(([Rollout.from_json(item) for item in row["rollouts"]] for row in rows(new)), keep)
             files, start = files + new, end
     return rows(files + sweep(questions[start:], screening.menu, "search"))

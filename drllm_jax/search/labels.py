@@ -54,9 +54,7 @@ class Findings:
         counts = collections.Counter(rollout["route"] for row in read() for rollout in row["rollouts"])
         start = routes.dense(len(next(iter(counts))))
         singles = [start, *routes.one_edit_routes(len(start))]
-        common = [
-            routes.parse(digits) for digits, count in counts.items() if count >= max(len(questions) / 2, 8)
-        ]
+        common = [routes.parse(digits) for digits, count in counts.items() if count >= max(len(questions) / 2, 8)]
         menu = list(dict.fromkeys(singles + sorted(common)))
         columns = {routes.to_digits(route): column for column, route in enumerate(menu)}
         correct, worth = np.full((2, len(questions), len(menu)), np.nan, np.float32)
@@ -65,9 +63,7 @@ class Findings:
         index = {question.id: row for row, question in enumerate(questions)}
         for found in read():
             if (row := index.pop(found["id"], None)) is None:
-                raise InputError(
-                    f"labels.jsonl has a stray question, {found['id']}; run the search stage again"
-                )
+                raise InputError(f"labels.jsonl has a stray question, {found['id']}; run the search stage again")
             labels[row], screened[row] = found["route"] and routes.parse(found["route"]), found["screened"]
             for item in found["rollouts"]:
                 if (column := columns.get(item["route"])) is not None:
@@ -96,9 +92,7 @@ class Findings:
         """The rows that the paper trains on: at most its task's cap, of which `fix_share` correct an error."""
         rng, kept = np.random.default_rng(seed), []
         for task in dict.fromkeys(question.task for question in self.questions):
-            rows = rng.permutation(
-                [row for row, q in enumerate(self.questions) if q.task == task and self.labels[row]]
-            )
+            rows = rng.permutation([row for row, q in enumerate(self.questions) if q.task == task and self.labels[row]])
             fixes, others = ([int(row) for row in rows if self.correct[row, 0] == dense] for dense in (0, 1))
             cap = caps.get(task, len(rows))
             balanced = len(others) * fix_share / (1 - fix_share) if others and fix_share < 1 else len(fixes)

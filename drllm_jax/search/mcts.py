@@ -73,9 +73,7 @@ class MCTS:
 
         def score(node: Node) -> float:
             bonus = self._exploration * math.sqrt(math.log(parent.visits) / node.visits)
-            return (
-                node.reward / node.visits + bonus - self._length_penalty * sum(node.route) / len(node.route)
-            )
+            return node.reward / node.visits + bonus - self._length_penalty * sum(node.route) / len(node.route)
 
         return max(parent.children, key=score)
 
@@ -100,6 +98,4 @@ class MCTS:
     def _is_solved(self) -> bool:
         """A wrong dense answer is corrected, or a correct route is two layers shorter."""
         lengths = [sum(route) for route, correct in self._correct.items() if correct]
-        return bool(lengths) and (
-            not self._correct[self.root.route] or min(lengths) <= sum(self.root.route) - 2
-        )
+        return bool(lengths) and (not self._correct[self.root.route] or min(lengths) <= sum(self.root.route) - 2)

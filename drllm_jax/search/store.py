@@ -56,18 +56,14 @@ class Store:
         """
         # Neighbours in this order share the most tokens.
         ordered = sorted(questions, key=lambda question: (question.task, question.prompt, question.id))
-        chunks = [
-            ordered[start : start + self.chunk_size] for start in range(0, len(ordered), self.chunk_size)
-        ]
+        chunks = [ordered[start : start + self.chunk_size] for start in range(0, len(ordered), self.chunk_size)]
         files = [name.replace("*", digest(list(map(describe, chunk)), inputs(chunk))) for chunk in chunks]
         stored = list(zip(chunks, files, strict=True))
         mine = stored[jax.process_index() :: jax.process_count()]
         missing = [(chunk, file) for chunk, file in mine if not self.folder.exists(file)]
         if missing:
             total, left = (sum(len(chunk) for chunk, _ in part) for part in (mine, missing))
-            with tqdm.tqdm(
-                desc=title, total=total, initial=total - left, unit="question", smoothing=0
-            ) as bar:
+            with tqdm.tqdm(desc=title, total=total, initial=total - left, unit="question", smoothing=0) as bar:
 
                 def run(decoder: Decoder, item: tuple[Chunk, str]) -> None:
                     self.folder.write(item[1], work(decoder, item[0]))

@@ -19,9 +19,7 @@ def load(name: str, root: str) -> dict[str, list[Example]]:
     subset, given = SUBSETS[name], {}
     for split in SPLITS:
         rows = (
-            hub.from_root(root, f"ai2_arc/{subset}", split)
-            if root
-            else hub.from_hub("allenai/ai2_arc", subset, split)
+            hub.from_root(root, f"ai2_arc/{subset}", split) if root else hub.from_hub("allenai/ai2_arc", subset, split)
         )
         given[split] = [
             # Some rows label their choices 1-4.

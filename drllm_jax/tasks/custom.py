@@ -22,9 +22,7 @@ def style(grader: str, has_choices: bool, chat: bool) -> Style:
     if grader == "auto":
         grader = "likelihood" if has_choices else "exact"
     if has_choices != (grader in ("likelihood", "letter")) and ":" not in grader:
-        raise InputError(
-            f"prompt.grader={grader} does not suit rows {'with' if has_choices else 'without'} choices"
-        )
+        raise InputError(f"prompt.grader={grader} does not suit rows {'with' if has_choices else 'without'} choices")
     if grader == "likelihood":
         return arc.RANKED
     if grader == "letter":
@@ -32,9 +30,7 @@ def style(grader: str, has_choices: bool, chat: bool) -> Style:
     if grader == "maths":
         template = "{question}\nThink step by step, then give the final result as \\boxed{...}."
         stop = () if chat else ("\nQuestion:",)
-        return Style(
-            template if chat else _PLAIN, Maths(last_number=True), chat, stop=stop, max_new_tokens=256
-        )
+        return Style(template if chat else _PLAIN, Maths(last_number=True), chat, stop=stop, max_new_tokens=256)
     question = "{question}\n{choices}" if has_choices else "{question}"
     template = f"{question}\nReply with the answer alone." if chat else _PLAIN.replace("{question}", question)
     judge = Exact() if grader == "exact" else Imported(grader)
@@ -104,16 +100,12 @@ def _choices(row: Row, columns: Sequence[str]) -> dict[str, str]:
     labels: Sequence[Any] = LETTERS
     if isinstance(values, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
         listed = isinstance(values.get("text"), list)
-        labels, values = (
-            (values.get("label", labels), values["text"]) if listed else zip(*values.items(), strict=True)
-        )
+        labels, values = (values.get("label", labels), values["text"]) if listed else zip(*values.items(), strict=True)
     texts = [_scalar(value, row, "choices") for value in values] if isinstance(values, list | tuple) else []
     while len(columns) > 1 and texts and not texts[-1]:
         texts.pop()
     if not (2 <= len(texts) <= min(len(LETTERS), len(set(labels))) and all(texts)):
-        raise InputError(
-            f"{row.where}: expected 2 to {len(LETTERS)} choices, none empty, not {str(values)[:80]}"
-        )
+        raise InputError(f"{row.where}: expected 2 to {len(LETTERS)} choices, none empty, not {str(values)[:80]}")
     return {str(label).upper(): text for label, text in zip(labels, texts, strict=False)}
 
 
@@ -139,9 +131,7 @@ def _letters(rows: list[Row], answers: list[str], choices: list[dict[str, str]],
             raise InputError(f"{row.where}: this row has no choices, and others do")
         texts = list(offered.values())
         spellings = {
-            "text": (answer, texts)
-            if answer in texts
-            else (answer.casefold(), [t.casefold() for t in texts]),
+            "text": (answer, texts) if answer in texts else (answer.casefold(), [t.casefold() for t in texts]),
             "letter": (answer.strip("().").upper(), list(offered)),
             "index0": (answer, [str(index) for index in range(len(texts))]),
             "index1": (answer, [str(index + 1) for index in range(len(texts))]),

@@ -18,9 +18,7 @@ _SUBJECTS = (
     "precalculus",
 )
 _BOX = "\\boxed{"
-_INSTRUCTION = (
-    "{question}\nDo not explain, and show no work. Reply with the final result alone, as \\boxed{...}."
-)
+_INSTRUCTION = "{question}\nDo not explain, and show no work. Reply with the final result alone, as \\boxed{...}."
 _WORKED = (
     "Problem: What is $3^2 + 4$?\nAnswer: \\boxed{13}\n\n"
     "Problem: Solve $6x = 4$.\nAnswer: \\boxed{\\frac{2}{3}}\n\n"
@@ -62,7 +60,5 @@ def _problems(root: str, split: str) -> dict[str, tuple[str, str]]:
     return {
         question: (answer.strip(), str(metadata["level"]))
         for batch in rows.select_columns(["query", "gt_ans", "query_metadata"]).iter(50_000)
-        for question, answer, metadata in zip(
-            batch["query"], batch["gt_ans"], batch["query_metadata"], strict=True
-        )
+        for question, answer, metadata in zip(batch["query"], batch["gt_ans"], batch["query_metadata"], strict=True)
     }

@@ -156,9 +156,7 @@ class Imported(Grader):
         try:
             result = function(reply.text, answer)
         except Exception as error:
-            raise InputError(
-                f"the grader {self.path} raised {error!r} on the reply {reply.text!r}"
-            ) from error
+            raise InputError(f"the grader {self.path} raised {error!r} on the reply {reply.text!r}") from error
         if result not in (None, True, False):
             raise InputError(f"the grader {self.path} must return True, False or None, not {result!r}")
         return _judge(result is not None, bool(result), reply)

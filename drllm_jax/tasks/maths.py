@@ -99,9 +99,7 @@ def _serve() -> None:
     for line in sys.stdin:
         signal.alarm(int(4 * TIME_LIMIT_SECONDS))  # ends this process, should the run be killed meanwhile
         gold, guess = json.loads(line)
-        print(
-            json.dumps(bool(verify(read(gold), read(guess), timeout_seconds=None))), file=replies, flush=True
-        )
+        print(json.dumps(bool(verify(read(gold), read(guess), timeout_seconds=None))), file=replies, flush=True)
         signal.alarm(0)
 
 

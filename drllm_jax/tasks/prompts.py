@@ -27,9 +27,7 @@ class Tokenizer:
 
         try:
             # The blank config keeps transformers from looking for an export's PyTorch code.
-            self.hf = AutoTokenizer.from_pretrained(
-                folder, config=PretrainedConfig(), trust_remote_code=False
-            )
+            self.hf = AutoTokenizer.from_pretrained(folder, config=PretrainedConfig(), trust_remote_code=False)
         except Exception as error:
             raise InputError(f"cannot load the tokeniser in {folder}: {first_line(error)}") from None
         self.stop_tokens = stop_tokens or frozenset({self.hf.eos_token_id} - {None})

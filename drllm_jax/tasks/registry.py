@@ -20,9 +20,7 @@ def _load_custom(name: str, data: Any, prompt: Any) -> dict[str, list[Example]]:
     if not data.train:
         raise InputError("give your questions with --config.data.train=FILE")
     files = {split: data[split] for split in SPLITS if data[split]}
-    return custom.load(
-        files, data.columns, answer_kind=data.answer_kind, encoding=data.encoding, grader=prompt.grader
-    )
+    return custom.load(files, data.columns, answer_kind=data.answer_kind, encoding=data.encoding, grader=prompt.grader)
 
 
 _ARC = Entry(
@@ -71,9 +69,7 @@ def load(data: Any, prompt: Any, has_chat_template: bool) -> list[Task]:
     for task in tasks:
         for split in SPLITS:
             if not task.splits[split]:
-                raise InputError(
-                    f"{task.name} has no {split} questions of its own; it needs more distinct rows"
-                )
+                raise InputError(f"{task.name} has no {split} questions of its own; it needs more distinct rows")
             task.splits[split] = task.splits[split][: data[f"max_{split}"] or None]
     return tasks
 

@@ -53,8 +53,6 @@ def separate(tasks: list[Task], key: Callable[[Example], str]) -> list[Task]:
             splits[name] = list(unique.values())
         held_out |= {key(example) for splits in kept for example in splits[name]}
     return [
-        Task(
-            task.name, task.style, splits, sum(len(task.splits[name]) - len(splits[name]) for name in SPLITS)
-        )
+        Task(task.name, task.style, splits, sum(len(task.splits[name]) - len(splits[name]) for name in SPLITS))
         for task, splits in zip(tasks, kept, strict=True)
     ]

@@ -54,9 +54,7 @@ def _check_columns(names: Sequence[str], required: Sequence[str], where: str) ->
             raise InputError(f"{where}: {problem} column {name!r} among {list(names)}; see data.columns")
 
 
-def _read_file(
-    path: pathlib.Path, required: Sequence[str], encoding: str
-) -> tuple[str, list[tuple[int, Any]]]:
+def _read_file(path: pathlib.Path, required: Sequence[str], encoding: str) -> tuple[str, list[tuple[int, Any]]]:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"there is no file {path} (a data set on the hub is written {HUB_PREFIX}NAME)")
@@ -72,9 +70,7 @@ def _read_file(
     try:
         text = path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"{path} is not {encoding} text ({error}); save it as UTF-8, or set data.encoding"
-        ) from None
+        raise InputError(f"{path} is not {encoding} text ({error}); save it as UTF-8, or set data.encoding") from None
     if "json" not in suffix:
         return "line", list(_delimited(text, path, required))
     return _json(text, path)
@@ -100,9 +96,7 @@ def _json(text: str, path: pathlib.Path) -> tuple[str, list[tuple[int, Any]]]:
     return "line", values
 
 
-def _delimited(
-    text: str, path: pathlib.Path, required: Sequence[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
+def _delimited(text: str, path: pathlib.Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """The header is the first line that names the required columns, which also settles the separator."""
     lines = io.StringIO(text).readlines()
     wanted = {column_key(name) for name in required}
@@ -125,8 +119,7 @@ def _delimited(
         for cells in reader:
             if any(cell.strip() for cell in cells[named:]):
                 raise InputError(
-                    f"{path}, line {number}: more cells than the header names; "
-                    f"quote text that holds {separator!r}"
+                    f"{path}, line {number}: more cells than the header names; quote text that holds {separator!r}"
                 )
             if cells != header:  # joined files repeat it
                 yield number, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))

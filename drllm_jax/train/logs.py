@@ -15,7 +15,8 @@ def describe(notes: dict[str, Any]) -> str:
         return text
     scores = ", ".join(f"{name} {score:.2f}" for name, score in notes["f1"].items())
     always = notes["always_execute_f1"]["macro"]
-    return f"{text} F1 on {notes['validation_labels']} validation labels: {scores} (always execute: macro {always:.2f})."
+    count = notes["validation_labels"]
+    return f"{text} F1 on {count} validation labels: {scores} (always execute: macro {always:.2f})."
 
 
 def write(folder: Folder, notes: dict[str, Any]) -> None:

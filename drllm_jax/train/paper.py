@@ -56,9 +56,7 @@ class Labelled(NamedTuple):
     def batch(self, rows: np.ndarray, size: int) -> Any:
         filled = padded(rows, size)
         used = np.arange(self.windows.shape[2]) < self.lengths[filled, None]
-        return Batch(
-            *(np.asarray(self.windows[:, filled]), used, self.labels[filled], np.arange(size) < len(rows))
-        )
+        return Batch(*(np.asarray(self.windows[:, filled]), used, self.labels[filled], np.arange(size) < len(rows)))
 
 
 def initialise(recipe: Recipe, layers: int, width: int, seed: int) -> MLP:
@@ -116,9 +114,7 @@ def fit(
         order = np.random.default_rng([seed, epoch]).permutation(train)
         values = []
         for start in range(0, len(order), size):
-            state, value = train_step(
-                state, data.batch(order[start : start + size], size), weights, recipe, steps
-            )
+            state, value = train_step(state, data.batch(order[start : start + size], size), weights, recipe, steps)
             values.append(value)
         f1 = _validate(state[0], data, validation, size)
         history.append({"epoch": epoch + 1, "loss": float(np.mean(jax.device_get(values))), "f1": f1})
@@ -137,9 +133,7 @@ def fit(
     notes = {
         "labels": len(train),
         "validation_labels": len(validation),
-        "class_counts": dict(
-            zip(ACTIONS, np.bincount(data.labels[train].ravel(), minlength=3).tolist(), strict=True)
-        ),
+        "class_counts": dict(zip(ACTIONS, np.bincount(data.labels[train].ravel(), minlength=3).tolist(), strict=True)),
         "f1": history[-1]["f1"],
         "always_execute_f1": losses.f1_scores(np.full_like(held_out, EXECUTE), held_out),
         "history": history,

@@ -51,9 +51,7 @@ with torch.no_grad():
         low = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.bfloat16)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
         lengths = [len(prompt) for prompt in prompts]
-        logits = model(
-            **pad([[*prompt, 7, 8, 9] for prompt in prompts], left=False), prompt_lengths=lengths
-        ).logits
+        logits = model(**pad([[*prompt, 7, 8, 9] for prompt in prompts], left=False), prompt_lengths=lengths).logits
         layers = model.config.num_hidden_layers
         found.append(
             {
@@ -64,9 +62,7 @@ with torch.no_grad():
                 "by_hand": by_hand(model, prompts[0]),
                 "beams": new_tokens(model, prompts[:3], num_beams=3),
                 "given": new_tokens(model, prompts[:1], routes=[[0, 2] + [1] * (layers - 2)]),
-                "logits": [
-                    row[length + 1, :320].tolist() for row, length in zip(logits, lengths, strict=True)
-                ],
+                "logits": [row[length + 1, :320].tolist() for row, length in zip(logits, lengths, strict=True)],
                 "router_types": sorted({str(weight.dtype) for weight in low.model.routers.parameters()}),
                 "chat": tokenizer.apply_chat_template(
                     [{"role": "user", "content": "hi"}], tokenize=False, add_generation_prompt=True

@@ -75,9 +75,7 @@ def until_stop(tokens):
 
 def test_pytorch_agrees_with_jax_in_a_fresh_process(exported, prompts, libraries, tmp_path):
     environment = os.environ | {"PYTHONPATH": libraries, "HF_MODULES_CACHE": str(tmp_path)}
-    output = tiny.succeed(
-        tiny.ROOT / "tests/export/consumer.py", json.dumps(prompts), *exported, env=environment
-    )
+    output = tiny.succeed(tiny.ROOT / "tests/export/consumer.py", json.dumps(prompts), *exported, env=environment)
     for found, (lm, base) in zip(json.loads(output.splitlines()[-1]), exported.values(), strict=True):
         replies, stock = lm.generate(prompts, 6), tiny.stock(base)
         assert found["refused"]
@@ -94,9 +92,7 @@ def test_pytorch_agrees_with_jax_in_a_fresh_process(exported, prompts, libraries
             np.testing.assert_allclose(found["logits"][row], logits, atol=1e-3)
             assert expected[row][0] == pytest.approx(tiny.logprob(reference, prompt, [7, 8, 9]), abs=1e-3)
             if row < 3:
-                beams = reference.generate(torch.tensor([prompt]), max_new_tokens=6, num_beams=3)[
-                    0, len(prompt) :
-                ]
+                beams = reference.generate(torch.tensor([prompt]), max_new_tokens=6, num_beams=3)[0, len(prompt) :]
                 assert until_stop(found["beams"][row]) == beams.tolist()
         assert found["router_types"] == ["torch.float32"]
         assert found["chat"] == lm.tokenizer.chat([{"role": "user", "content": "hi"}])
@@ -104,28 +100,20 @@ def test_pytorch_agrees_with_jax_in_a_fresh_process(exported, prompts, libraries
 
 def test_exports_open_again(exported, prompts):
     for folder, (lm, _) in exported.items():
-        assert RoutedLM.from_pretrained(folder, dtype="float32").generate(prompts, 3) == lm.generate(
-            prompts, 3
-        )
+        assert RoutedLM.from_pretrained(folder, dtype="float32").generate(prompts, 3) == lm.generate(prompts, 3)
 
 
 def test_the_authors_names_and_transposed_arrays(model, tmp_path, monkeypatch):
     first, second = POLICIES["llama"].mlp
-    policy = dataclasses.replace(
-        POLICIES["llama"], mlp=(Linear(np.asfortranarray(first.weight), first.bias), second)
-    )
+    policy = dataclasses.replace(POLICIES["llama"], mlp=(Linear(np.asfortranarray(first.weight), first.bias), second))
     monkeypatch.setattr(exports, "_SHARD_PARAMETERS", 100_000)
     exports.write_routed(Folder(tmp_path), Source(model), policy, {})
     files = list(tmp_path.glob("*.safetensors"))
     tensors = {name: value for file in files for name, value in safetensors.numpy.load_file(file).items()}
     shapes = {
-        part: tensors[f"model.routers.3.linear{part}"].shape
-        for part in ("1.weight", "1.bias", "2.weight", "2.bias")
+        part: tensors[f"model.routers.3.linear{part}"].shape for part in ("1.weight", "1.bias", "2.weight", "2.bias")
     }
-    assert (
-        shapes == {"1.weight": (128, 64), "1.bias": (128,), "2.weight": (3, 128), "2.bias": (3,)}
-        and len(files) > 1
-    )
+    assert shapes == {"1.weight": (128, 64), "1.bias": (128,), "2.weight": (3, 128), "2.bias": (3,)} and len(files) > 1
     np.testing.assert_array_equal(tensors["model.routers.3.linear1.weight"], first.weight[3])
     np.testing.assert_equal(RoutedLM.from_pretrained(tmp_path).policy.arrays(), policy.arrays())
 

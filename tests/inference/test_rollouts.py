@@ -62,9 +62,7 @@ class AnyText(Verbatim):
 
 def test_an_answer_in_other_tokens_than_the_gold_ones_is_still_right(smollm2):
     style = Style("{question}", AnyText(), stop=(".",), max_new_tokens=8, reply=" {answer}.")
-    question = prompts.ask(
-        "task", Example("a", "The capital of France is", "Paris"), style, smollm2.tokenizer
-    )
+    question = prompts.ask("task", Example("a", "The capital of France is", "Paris"), style, smollm2.tokenizer)
     spelled = tuple(token for char in " Paris." for token in smollm2.tokenizer.encode(char))
     pair = (dataclasses.replace(question, continuations=(spelled,)), MENU[0])
     (rollout,) = roll_out(smollm2.replicas.decoders[0], smollm2.tokenizer, [pair])
@@ -87,14 +85,10 @@ def test_exact_answers_under_every_edit(lm):
 def test_ranked_choices(lm, model):
     example = Example("a", "red cat", "B", ("one two", "one dog bird", "sun"))
     question, menu = prompts.ask("task", example, arc.RANKED, lm.tokenizer), tiny.random_routes(4)
-    found = roll_out(
-        lm.replicas.decoders[0], lm.tokenizer, [(question, route) for route in menu], outputs=True
-    )
+    found = roll_out(lm.replicas.decoders[0], lm.tokenizer, [(question, route) for route in menu], outputs=True)
     for route, rollout in zip(menu, found, strict=True):
         reference = tiny.unrolled(tiny.stock(model), route)
-        scores = np.array(
-            [tiny.logprob(reference, question.prompt, tokens) for tokens in question.continuations]
-        )
+        scores = np.array([tiny.logprob(reference, question.prompt, tokens) for tokens in question.continuations])
         assert rollout.output == example.choices[scores.argmax()]
         assert rollout.gold_logprob == pytest.approx(scores[1] - np.logaddexp.reduce(scores), abs=1e-3)
         assert rollout.gold_margin == pytest.approx(scores[1] - max(scores[0], scores[2]), abs=1e-3)

@@ -43,16 +43,13 @@ def programs(spec):
     )
     ints = functools.partial(array, dtype=jnp.int32)
     size, rows, layers = backend.ACCELERATOR.tile, 64, spec.num_layers
-    _, tile, _ = next(
-        forest.cut(np.arange(size, dtype=np.int32) % 128, (np.arange(size) // 128 + 1) * 128, size)
-    )
+    _, tile, _ = next(forest.cut(np.arange(size, dtype=np.int32) % 128, (np.arange(size) // 128 + 1) * 128, size))
     context = array(tile.ancestors.shape[1], spec.kv_heads, spec.head_dim, dtype=jnp.bfloat16)
     slot = array(rows, spec.kv_heads, 256, spec.head_dim, dtype=jnp.bfloat16, name="cache")
     batch = generation.Rows(ints(rows, 1), Cursor(ints(rows), ints()), [ints(rows)] * layers, ints(rows))
     recipe = paper.Recipe()
     mlp = tuple(
-        router.Linear(array(layers, out, into), array(layers, out))
-        for out, into in ((128, spec.width), (3, 128))
+        router.Linear(array(layers, out, into), array(layers, out)) for out, into in ((128, spec.width), (3, 128))
     )
     state = (mlp, jax.eval_shape(paper.optimiser(recipe, 100).init, mlp))
     labelled = paper.Batch(
@@ -80,9 +77,7 @@ def programs(spec):
 
 sizes = {}
 for name, shape in MODELS.items():
-    for program, (function, *arguments) in programs(
-        Spec.from_config(dict(zip(FIELDS, shape, strict=True)))
-    ).items():
+    for program, (function, *arguments) in programs(Spec.from_config(dict(zip(FIELDS, shape, strict=True)))).items():
         exported = jax.export.export(jax.jit(function), platforms=("tpu", "cuda"))(*arguments)
         sizes[f"{name} {program}"] = len(exported.mlir_module_serialized)
 print(json.dumps(sizes))

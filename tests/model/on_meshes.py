@@ -33,9 +33,7 @@ for mesh in ((1, 1), (8, 1), (2, 4), (1, 8)):
     found["{}x{}".format(*mesh)] = {
         "tokens": [reply.token_ids for reply in replies],
         "routes": [reply.route for reply in replies],
-        "verdicts": [
-            rollout.correct for rollouts in replicas.split(sweep, questions) for rollout in rollouts
-        ],
+        "verdicts": [rollout.correct for rollouts in replicas.split(sweep, questions) for rollout in rollouts],
         "bytes": list(held.values()),
         "planned": replicas.layout.weight_bytes,
     }

@@ -51,16 +51,12 @@ def test_accelerator_settings_with_a_large_batch(lm, model, monkeypatch):
     routes = [(2 if row < 3 else 1, 2 if row % 2 else 0, 1, 1) for row in range(32)]
     limits = [12 if row % 8 == 1 else 1 + row % 5 for row in range(32)]
     stock = tiny.stock(model)
-    for prompt, route, limit, reply in zip(
-        prompts, routes, limits, lm.generate(prompts, limits, routes), strict=True
-    ):
+    for prompt, route, limit, reply in zip(prompts, routes, limits, lm.generate(prompts, limits, routes), strict=True):
         assert reply.token_ids == tiny.greedy(tiny.unrolled(stock, route), prompt, limit)
 
 
 def test_a_prompt_of_several_tiles(lm, model):
-    assert_parity(
-        lm, tiny.stock(model), tiny.random_prompts([1100, 30]), [(1, 2, 0, 1), (1, 1, 1, 1)], count=3
-    )
+    assert_parity(lm, tiny.stock(model), tiny.random_prompts([1100, 30]), [(1, 2, 0, 1), (1, 1, 1, 1)], count=3)
 
 
 def test_the_cache_grows_instead_of_overwriting(tmp_path):

@@ -18,9 +18,7 @@ def test_pooling(length, size):
     assert pooled.used.sum() == windows
     expected = states[0, : windows * size].reshape(windows, size, 4).mean(1)
     np.testing.assert_allclose(pooled.windows[0, :windows], expected, atol=1e-6)
-    np.testing.assert_allclose(
-        pooled.summary[0], [*states[0, length - 1], *states[0, 1:length].mean(0)], atol=1e-6
-    )
+    np.testing.assert_allclose(pooled.summary[0], [*states[0, length - 1], *states[0, 1:length].mean(0)], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -48,9 +46,7 @@ def test_routers_read_the_states_that_enter_their_layer(lm, model):
     for layer, count in enumerate(route):
         (w1, b1), (w2, b2) = ([torch.tensor(part[layer]) for part in linear] for linear in policy.mlp)
         means = states[sum(route[:layer])][0, :16].reshape(8, 2, -1).mean(1)
-        assert (torch.nn.functional.gelu(means @ w1.T + b1, approximate="tanh") @ w2.T + b2).mean(
-            0
-        ).argmax() == count
+        assert (torch.nn.functional.gelu(means @ w1.T + b1, approximate="tanh") @ w2.T + b2).mean(0).argmax() == count
 
 
 @pytest.fixture(scope="module")

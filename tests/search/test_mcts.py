@@ -44,9 +44,7 @@ def test_the_constants_and_the_seed_matter():
 
 def test_rewards_draw_visits():
     tree, _, _ = search(lambda route: sum(route) >= 28, simulations=300, length_penalty=0.0)
-    longer, shorter = (
-        [c.visits for c in tree.root.children if (sum(c.route) > 28) == side] for side in (True, False)
-    )
+    longer, shorter = ([c.visits for c in tree.root.children if (sum(c.route) > 28) == side] for side in (True, False))
     assert sum(longer) / len(longer) > 1.5 * sum(shorter) / len(shorter)
 
 

@@ -24,8 +24,7 @@ RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS
 def load(train, **fields):
     config = configuration.default()
     config.update_from_flattened_dict(
-        {"data.tasks": "custom", "data.train": str(train)}
-        | {k.replace("__", "."): v for k, v in fields.items()}
+        {"data.tasks": "custom", "data.train": str(train)} | {k.replace("__", "."): v for k, v in fields.items()}
     )
     return registry.load(config.data, config.prompt, False)[0]
 
@@ -46,9 +45,7 @@ FILES = {
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
     "titled.csv": "My questions, 2025,\n\n" + table([("", ""), *ROWS, ()], header=(" Question ", "ANSWER")),
-    "indexed.csv": table(
-        [(i, a, q, "") for i, (q, a) in enumerate(ROWS)], header=("", "answer", "question", "")
-    ),
+    "indexed.csv": table([(i, a, q, "") for i, (q, a) in enumerate(ROWS)], header=("", "answer", "question", "")),
     "clean.jsonl": JSON_LINES,
     "loose.jsonl": "\ufeff\r\n"
     + JSON_LINES.replace('"1.50"', "1.50").replace("\n", "\r\n\r\n").replace('"answer"', '"Answer"'),
@@ -123,9 +120,7 @@ def test_questions_in_two_splits_leave_training_and_are_counted(tmp_path):
 
 def test_worked_solutions_give_their_result(tmp_path):
     answers = ["2 + 2 = <<2+2=4>>4\n#### 4", "So \\boxed{4}.", "4"]
-    file = planted.save(
-        tmp_path / "a.jsonl", [{"question": str(i), "answer": a} for i, a in enumerate(answers)]
-    )
+    file = planted.save(tmp_path / "a.jsonl", [{"question": str(i), "answer": a} for i, a in enumerate(answers)])
     assert [example.answer for example in everything(load(file, prompt__grader="maths"))] == ["4"] * 3
 
 

@@ -33,9 +33,7 @@ def test_letter_forms(text):
     assert grade(Letter(), text, "E") == "wrong"
 
 
-@pytest.mark.parametrize(
-    "text", ["", "Because", "A plant needs water", "I think", "The answer is a plant", "Answer"]
-)
+@pytest.mark.parametrize("text", ["", "Because", "A plant needs water", "I think", "The answer is a plant", "Answer"])
 def test_prose_is_no_letter(text):
     assert grade(Letter(), text, "A") == "unparsed"
     assert grade(Letter(), text, "A", "length") == "truncated"
@@ -57,9 +55,7 @@ def test_arithmetic_wants_the_space_and_the_newline():
     ]
 
 
-PIECES = st.lists(
-    st.sampled_from([*"ABb12 .(\n}{'", "Answer", ":", " is", "The ", "\\boxed{", "x"]), max_size=6
-)
+PIECES = st.lists(st.sampled_from([*"ABb12 .(\n}{'", "Answer", ":", " is", "The ", "\\boxed{", "x"]), max_size=6)
 
 
 @hypothesis.settings(max_examples=600)
@@ -124,9 +120,9 @@ def test_answers_never_run_as_code(tmp_path):
 
 
 def test_format_repairs_are_recognised():
-    assert [Verbatim().mentions(text, "12") for text in (" 12.", " = 12", " 120", " 1.12", " -12")] == [
-        True
-    ] * 2 + [False] * 3
+    assert [Verbatim().mentions(text, "12") for text in (" 12.", " = 12", " 120", " 1.12", " -12")] == [True] * 2 + [
+        False
+    ] * 3
 
 
 def test_own_grader():

@@ -34,9 +34,7 @@ def test_a_token_that_would_span_the_join(lm):
 
 
 def test_sentencepiece_spaces(tmp_path):
-    core = tokenizers.Tokenizer(
-        tokenizers.models.BPE({char: index for index, char in enumerate("▁a=12\n")}, [])
-    )
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({char: index for index, char in enumerate("▁a=12\n")}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)

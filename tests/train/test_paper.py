@@ -39,17 +39,13 @@ def test_features_follow_the_labelled_route(lm, model):
             torch.tensor([prompt]), output_hidden_states=True
         ).hidden_states
     for layer, entering in enumerate([0, 2, 2, 3]):
-        np.testing.assert_allclose(
-            pooled[layer, 0], states[entering][0, :16].reshape(8, 2, -1).mean(1), atol=1e-3
-        )
+        np.testing.assert_allclose(pooled[layer, 0], states[entering][0, :16].reshape(8, 2, -1).mean(1), atol=1e-3)
 
 
 def fit(folder, layers=2, **changes):
     """Layer 0 is skipped where a feature is positive. No label is a repeat."""
     rng = np.random.default_rng(0)
-    windows = (rng.choice([-1, 1], size=(1, 150, 1, 6)) + 0.1 * rng.normal(size=(layers, 150, 8, 6))).astype(
-        np.float32
-    )
+    windows = (rng.choice([-1, 1], size=(1, 150, 1, 6)) + 0.1 * rng.normal(size=(layers, 150, 8, 6))).astype(np.float32)
     labels = np.stack([windows[0, :, 0, 0] < 0, np.ones(150)], axis=1).astype(np.int32)
     recipe = paper.Recipe(**{"epochs": 8, "learning_rate": 0.02} | changes)
     data = paper.Labelled(windows, rng.integers(3, 20, 150), labels)
@@ -63,8 +59,7 @@ def test_routers_learn_their_labels(tmp_path, ablation):
     fitted = fit(tmp_path, **ablation)
     assert len(fitted.policy.mlp) == ablation.get("depth", 2)
     assert (
-        fitted.notes["f1"]["skip"] > 0.85
-        and fitted.notes["f1"]["macro"] > fitted.notes["always_execute_f1"]["macro"]
+        fitted.notes["f1"]["skip"] > 0.85 and fitted.notes["f1"]["macro"] > fitted.notes["always_execute_f1"]["macro"]
     )
     assert np.isfinite([entry["loss"] for entry in fitted.notes["history"]]).all()
 

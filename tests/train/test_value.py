@@ -52,9 +52,7 @@ def test_the_stored_mlp_is_the_regression(summaries):
     worth[:, 0], worth[:, MENU.index((1, 1, 0))] = 0, 0.2 * summaries[0, :, 3]
     policy = model(worth, 100 * summaries + 50).policy(price=0.05).at(2)
     logits = (
-        router.router_logits(
-            policy.mlp, jnp.asarray(100 * summaries[2, :, None] + 50), jnp.ones((N, 1), bool)
-        )
+        router.router_logits(policy.mlp, jnp.asarray(100 * summaries[2, :, None] + 50), jnp.ones((N, 1), bool))
         + policy.bias
     )
     np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=0.01)

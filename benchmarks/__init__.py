@@ -1,0 +1,1 @@
+"""drllm_jax beside PyTorch: `python -m benchmarks.run`."""
