@@ -47,7 +47,7 @@ def _style(selection: Selection, task: str | None, raw: bool) -> Style:
     if (saved := selection.prompts.get(task or next(iter(selection.prompts)))) is None:
         raise InputError(f"--task must be one of {', '.join(selection.prompts)}")
     # Nothing is graded here; a grader only says that replies are generated and not ranked.
-    return Style(**saved | {"grader": saved["grader"] and Grader(), "stop": tuple(saved["stop"])})
+    return dataclasses.replace(Style(**saved), grader=saved["grader"] and Grader(), stop=tuple(saved["stop"]))
 
 
 def _main(argv: Sequence[str]) -> None:

@@ -116,7 +116,7 @@ class HarnessLM(LM):
         return [((logprob, is_greedy), route) for logprob, is_greedy, route in scored]
 
     def write(self, jobs: list[Writing], routes: list[Route] | None = None) -> list[tuple[Any, Route]]:
-        results = {}
+        results: dict[int, tuple[Any, Route]] = {}
         for temperature, top_k, top_p in dict.fromkeys(job.sampling for job in jobs):
             rows = [row for row, job in enumerate(jobs) if job.sampling == (temperature, top_k, top_p)]
             replies = self.lm.generate(
@@ -137,7 +137,8 @@ class HarnessLM(LM):
         by_context: dict[Hashable, list[int]] = {}
         for index in sorted(range(len(items)), key=lambda index: items[index].context):
             by_context.setdefault(items[index].context, []).append(index)
-        groups, results = list(by_context.values()), {}
+        groups = list(by_context.values())
+        results: dict[int, tuple[Any, Route]] = {}
         step = _CONTEXTS * len(self.lm.replicas.meshes)
         with tqdm.tqdm(total=len(items), desc="drllm", unit="request") as bar:
             for start in range(0, len(groups), step):

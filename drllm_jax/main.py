@@ -12,7 +12,7 @@ from absl import flags
 from ml_collections import config_flags
 
 from drllm_jax import config
-from drllm_jax.errors import InputError, first_line, plain_errors
+from drllm_jax.errors import InputError, plain_errors
 
 
 def _parse(argv: Sequence[str]) -> flags.FlagValues:
@@ -43,7 +43,8 @@ def _parse(argv: Sequence[str]) -> flags.FlagValues:
     try:
         _, *extra = options(argv)
     except Exception as error:  # a config file is the user's code, and may raise anything
-        raise InputError(first_line(error)) from None
+        # ml-collections puts a whole traceback into the message, with the cause last.
+        raise InputError((str(error).strip() or repr(error)).splitlines()[-1]) from None
     if extra:
         raise InputError(f"unexpected arguments: {' '.join(extra)}")
     if options.config is None or not (options.workdir or options.dry_run):
@@ -68,6 +69,7 @@ def _run(options: flags.FlagValues) -> None:
 def _run_on_several_hosts(options: flags.FlagValues) -> None:
     import jax
 
+    jax.config.update("jax_cpu_collectives_implementation", None)  # hosts exchange only files
     jax.distributed.initialize(
         options.coordinator,
         options.num_processes,

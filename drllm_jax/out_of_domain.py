@@ -139,7 +139,7 @@ def compare(lm: RoutedLM, names: Sequence[str], *, root: str, limit: int | None)
 
 def describe(table: dict[str, dict[str, Any]]) -> str:
     ran = {name: row for name, row in table.items() if "n" in row}
-    lines = [
+    lines: list[list[Any]] = [
         [name, row["n"], row["dense"], row["routed"], row["routed"] - row["dense"], row["mean_layers"]]
         for name, row in ran.items()
     ]

@@ -85,9 +85,13 @@ def test_the_out_of_domain_table(lm, theirs, root):
     assert "AIME24: not run (the data folder has no AIME_2024)" in out_of_domain.describe(table)
 
 
-WITHOUT_TORCH = (
-    "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('drllm_jax.harness', run_name='__main__')"
-)
+WITHOUT_TORCH = """
+import runpy
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest, **named: None if name == "torch" else find(name, *rest, **named)
+runpy.run_module("drllm_jax.harness", run_name="__main__")
+"""
 
 
 def test_the_command_without_torch(finished, data, tmp_path):

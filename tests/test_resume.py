@@ -86,7 +86,7 @@ def hosts():
 def test_two_hosts_run_the_whole_pipeline(model, data, finished, tmp_path, hosts):
     hosts += two_hosts("-m", "drllm_jax.main", *planted.command(model, data, tmp_path))
     outputs = [host.communicate(timeout=400) for host in hosts]
-    assert [host.returncode for host in hosts] == [0, 0], [stderr[-2000:] for _, stderr in outputs]
+    assert [host.returncode for host in hosts] == [0, 0], "\n".join(stderr[-2000:] for _, stderr in outputs)
     assert "mesh 4x1" in outputs[0][0] and "Routing" not in outputs[1][0]
     assert all("search 5 routes" in stderr and "test: " in stderr for _, stderr in outputs)
     assert verdicts(tmp_path) == verdicts(finished)

@@ -19,7 +19,8 @@ from drllm_jax.tasks.prompts import Question
 
 def shuffled(questions: Sequence[Question], chosen: Sequence[Route], seed: int) -> dict[Question, Route]:
     """The same routes on other questions of the task. What they still gain is not due to the routers."""
-    rng, result = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    result: dict[Question, Route] = {}
     for task in dict.fromkeys(question.task for question in questions):
         rows = [row for row, question in enumerate(questions) if question.task == task]
         result |= {questions[row]: chosen[other] for row, other in zip(rows, rng.permutation(rows), strict=True)}

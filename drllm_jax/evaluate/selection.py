@@ -51,7 +51,7 @@ def searched_gain(candidates: Candidates, chosen: Sequence[Route]) -> Paired:
     findings = candidates.findings
     columns = {route: column for column, route in enumerate(findings.menu)}
     rows = np.flatnonzero(~findings.screened)
-    after = findings.correct[rows, [columns[chosen[row]] for row in rows]]
+    after = findings.correct[rows, [columns[chosen[row]] for row in rows.tolist()]]
     missing = {findings.questions[row]: chosen[row] for row in rows[np.isnan(after)]}
     found = trials.run(candidates.store, list(missing), {"chosen": missing}, title="cross-validate")
     after[np.isnan(after)] = [rollout.correct for rollout in found["chosen"]]

@@ -54,7 +54,7 @@ def run(
             [policies[choice] if isinstance(choice, Policy) else choice for _, choice in pairs(chunk)],
         ]
 
-    found = {}
+    found: dict[tuple[Question, str], Rollout] = {}
     for chunk, file in store.compute("trials/*.json", questions, work, inputs=inputs, title=title):
         rollouts = map(Rollout.from_json, store.folder.read_json(file))
         found |= {(question, name): next(rollouts) for question in chunk for name in methods}
@@ -66,7 +66,8 @@ def decide(store: Store, questions: Sequence[Question], policy: Policy) -> list[
         chosen = decide_routes(decoder, [Request(question.prompt, policy) for question in chunk])
         return json_line([routes.to_digits(route) for route in chosen])
 
-    identity, found = _identity(policy), {}
+    identity = _identity(policy)
+    found: dict[Question, Route] = {}
     for chunk, file in store.compute("trials/*.json", questions, work, inputs=lambda _: identity, title="route"):
         found |= dict(zip(chunk, map(routes.parse, store.folder.read_json(file)), strict=True))
     return [found[question] for question in questions]

@@ -131,7 +131,8 @@ def _read_tensor(source: Source, name: str) -> np.ndarray:
 def _write_tensors(folder: Folder, tensors: Tensors) -> None:
     names = list(tensors)
     shards = [names[part] for part in buckets.groups([size for size, _ in tensors.values()], _SHARD_PARAMETERS)]
-    files, total = {}, 0
+    files: dict[str, str] = {}
+    total = 0
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_FILE
         # safetensors writes an array's memory as it lies, whatever its strides.

@@ -80,14 +80,14 @@ def cut(depth: np.ndarray, end: np.ndarray, largest: int) -> Iterator[tuple[slic
         reach = buckets.bucket(int(depth[span][::_RUN].max()), _RUN)
         # Deep trees use longer runs, since each run gathers all of its ancestors.
         step = min(max(reach // 2, _RUN), size, 256) // _RUN
-        nodes = above[start // _RUN : (start + size) // _RUN : step, :reach]
+        ancestors = above[start // _RUN : (start + size) // _RUN : step, :reach]
         tile = Tile(
             buckets.padded(depth[span], size),
             buckets.padded((end[span] - start).astype(np.int32), size),
-            locate(nodes, start, reach),
-            np.where(nodes < 0, 0, end[nodes] - start).astype(np.int32),
+            locate(ancestors, start, reach),
+            np.where(ancestors < 0, 0, end[ancestors] - start).astype(np.int32),
         )
-        yield span, tile, locate(nodes[0], *previous)
+        yield span, tile, locate(ancestors[0], *previous)
         previous = (start, reach)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -61,7 +61,8 @@ def step(
     decoder: Decoder, rows: Rows, caches: list[LayerCache], sampling: Sampling
 ) -> tuple[Int[Array, "rows 1"], Cursor, list[LayerCache]]:
     x, caches = decoder(rows.tokens, rows.counts, caches, rows.cursor)
-    return *_next_tokens(decoder.vocabulary, x, rows.cursor, rows.streams, sampling), caches
+    tokens, cursor = _next_tokens(decoder.vocabulary, x, rows.cursor, rows.streams, sampling)
+    return tokens, cursor, caches
 
 
 fused_step = jax.jit(step, static_argnames="sampling", donate_argnames="caches")
@@ -97,18 +98,20 @@ def _generate_batch(decoder: Decoder, jobs: list[Job], sampling: Sampling) -> li
     starts = column - wave.lengths
     capacity = buckets.fine_bucket(column + min(longest, _FIRST_ROOM), 32)
     entries = wave.prompt_entries(seats, np.arange(capacity) - starts[seats, None])
-    caches = [wave.advance(entries) for _ in range(decoder.spec.num_layers)]
+    caches = [wave.advance_into_cache(entries) for _ in range(decoder.spec.num_layers)]
     scored = read_scores(wave)
     counts = np.array(wave.routes, np.int32)
     streams = np.array([job.stream for job in jobs], np.int32)
     last = wave.states(wave.slots(entries[:, column - 1 : column]))
     del wave
 
-    def put(tree: object) -> Rows:
+    def put(tree: Any) -> Any:
         return jax.device_put(tree, sharding("residual", (), decoder.mesh))
 
-    cursor = Cursor(starts[seats], np.int32(column - 1))
-    fresh = [_next_tokens(decoder.vocabulary, last, put(cursor), put(streams[seats]), sampling)[0]]
+    def cursor_at(column: int) -> Cursor:
+        return Cursor(*put((starts[seats], np.int32(column))))
+
+    fresh = [_next_tokens(decoder.vocabulary, last, cursor_at(column - 1), put(streams[seats]), sampling)[0]]
     outputs: list[list[int]] = [[] for _ in jobs]
     live = [row for row, job in enumerate(jobs) if job.max_new_tokens]
     rows, active = None, 0
@@ -131,8 +134,7 @@ def _generate_batch(decoder: Decoder, jobs: list[Job], sampling: Sampling) -> li
             seats, tokens, live, rows = seats[kept], tokens[kept], list(range(len(live))), None
         if rows is None or len(live) != active:
             running = np.where(np.isin(np.arange(len(seats)), live)[:, None], counts[seats], SKIP)
-            cursor = Cursor(starts[seats], np.int32(column))
-            rows, active = put(Rows(tokens, cursor, list(running.T), streams[seats])), len(live)
+            rows, active = put(Rows(tokens, cursor_at(column), list(running.T), streams[seats])), len(live)
         fresh = []
         for _ in range(steps):
             new, cursor, caches = (fused_step if device.fuse_layers else step)(decoder, rows, caches, sampling)

@@ -83,16 +83,25 @@ class Wave:
         while self.layer < self.decoder.spec.num_layers:
             self.advance()
 
-    def advance(self, columns: np.ndarray | None = None) -> LayerCache | None:
-        """Runs the next layer. Given `columns`, the entry for each cache position, it returns the cache."""
-        self.decide()
+    def advance(self) -> None:
+        """Runs the next layer."""
+        for active in self._passes():
+            self._run_pass(active, keep=False)
+
+    def advance_into_cache(self, columns: np.ndarray) -> LayerCache:
+        """Runs the next layer, and returns its cache. `columns` gives the entry for each cache position."""
         kept = []
+        for active in self._passes():
+            by_slot = self._run_pass(active, keep=True)
+            kept.append(_to_cache(by_slot, self._slot[columns], self.decoder.mesh))
+        return kept[0], kept[1]
+
+    def _passes(self) -> Iterator[np.ndarray]:
+        """The requests that take the next layer's first pass, and those that take its second."""
+        self.decide()
         for count in (EXECUTE, REPEAT):
-            by_slot = self._run_pass(self._counts[:, self.layer] >= count, keep=columns is not None)
-            if columns is not None:
-                kept.append(_to_cache(by_slot, self._slot[columns], self.decoder.mesh))
+            yield self._counts[:, self.layer] >= count
         self.layer += 1
-        return (kept[0], kept[1]) if kept else None
 
     def prompt_entries(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The entries at `positions` [rows, n] of the prompts. Positions past either end are clipped."""

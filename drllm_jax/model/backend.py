@@ -67,7 +67,7 @@ def working_bytes(weight_bytes: int) -> int:
 
 
 def enable_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
         jax.config.update("jax_compilation_cache_dir", os.path.join(home, "drllm_jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -85,7 +85,7 @@ class Source:
 
     @functools.cached_property
     def tensor_files(self) -> dict[str, pathlib.Path]:
-        files = {}
+        files: dict[str, pathlib.Path] = {}
         for path in self.weight_files:
             try:
                 with safetensors.safe_open(path, "numpy") as opened:

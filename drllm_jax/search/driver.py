@@ -78,7 +78,8 @@ def run(store: Store, questions: Sequence[Question], settings: dict[str, Any]) -
         )
 
     screening = Screening(layers, questions=settings["screen"], survivors=settings["edits"])
-    files, start = [], 0
+    files: list[str] = []
+    start = 0
     for end, keep in screening.rounds:
         if start < len(questions):
             new = sweep(questions[start:end], screening.menu, "screen")

@@ -72,7 +72,8 @@ def _scalar(value: Any, row: Row, column: str) -> str:
     text = json.dumps(value) if isinstance(value, bool) else str(value)
     if re.search("[\0\ud800-\udfff]", text):
         raise InputError(f"{row.where}: {column!r} holds a character that is not text")
-    return text.replace("\r\n", "\n").strip()
+    # Pasted text brings no-break spaces, which no reply would match.
+    return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
 def _text(row: Row, column: str) -> str:

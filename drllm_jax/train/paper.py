@@ -42,10 +42,10 @@ class Recipe:
 
 
 class Batch(NamedTuple):
-    windows: Float[Array, "layers batch windows width"]  # one layer only, if routers read the embeddings
-    used: Bool[Array, "batch windows"]
-    labels: Int[Array, "batch layers"]
-    real: Bool[Array, " batch"]  # false in the rows that fill the last batch
+    windows: Float[np.ndarray, "layers batch windows width"]  # one layer only, if routers read the embeddings
+    used: Bool[np.ndarray, "batch windows"]
+    labels: Int[np.ndarray, "batch layers"]
+    real: Bool[np.ndarray, " batch"]  # false in the rows that fill the last batch
 
 
 class Labelled(NamedTuple):
@@ -53,10 +53,10 @@ class Labelled(NamedTuple):
     lengths: np.ndarray
     labels: np.ndarray
 
-    def batch(self, rows: np.ndarray, size: int) -> Any:
+    def batch(self, rows: np.ndarray, size: int) -> Batch:
         filled = padded(rows, size)
         used = np.arange(self.windows.shape[2]) < self.lengths[filled, None]
-        return Batch(*(np.asarray(self.windows[:, filled]), used, self.labels[filled], np.arange(size) < len(rows)))
+        return Batch(np.asarray(self.windows[:, filled]), used, self.labels[filled], np.arange(size) < len(rows))
 
 
 def initialise(recipe: Recipe, layers: int, width: int, seed: int) -> MLP:
@@ -81,7 +81,7 @@ def optimiser(recipe: Recipe, steps: int) -> optax.GradientTransformation:
 @jax.jit
 def predict(mlp: MLP, batch: Batch) -> Float[Array, "batch layers 3"]:
     windows = jnp.broadcast_to(batch.windows, (len(mlp[0].bias), *batch.windows.shape[1:]))
-    return jax.vmap(router_logits, in_axes=(0, 0, None), out_axes=1)(mlp, windows, batch.used)
+    return jax.vmap(router_logits, in_axes=(0, 0, None), out_axes=1)(mlp, windows, jnp.asarray(batch.used))
 
 
 @functools.partial(jax.jit, static_argnames=("recipe", "steps"), donate_argnames="state")
@@ -89,7 +89,7 @@ def train_step(
     state: tuple[MLP, optax.OptState], batch: Batch, weights: Float[Array, "3"], recipe: Recipe, steps: int
 ) -> tuple[tuple[MLP, optax.OptState], Float[Array, ""]]:
     def loss(mlp: MLP) -> Array:
-        each = losses.focal_loss(predict(mlp, batch), batch.labels, weights=weights, gamma=recipe.gamma)
+        each = losses.focal_loss(predict(mlp, batch), jnp.asarray(batch.labels), weights=weights, gamma=recipe.gamma)
         return jnp.mean(each, where=batch.real)
 
     mlp, moments = state

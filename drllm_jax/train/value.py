@@ -66,7 +66,7 @@ class Head(NamedTuple):
     """An edit's advantage over executing, as a linear function of its layer's coordinates."""
 
     layer: int
-    count: int
+    action: int
     weights: np.ndarray
     intercept: float
 
@@ -87,7 +87,7 @@ class ValueModel:
         layers, _, size = self._summaries.shape
         first = Linear(np.zeros((layers, 4, size), np.float32), np.zeros((layers, 4), np.float32))
         second = Linear(np.zeros((layers, 3, 4), np.float32), np.zeros((layers, 3), np.float32))
-        bias = np.tile(np.float32([FORBIDDEN, 0, FORBIDDEN]), (layers, 1))
+        bias = np.tile(np.array([FORBIDDEN, 0, FORBIDDEN], np.float32), (layers, 1))
         for layer, count, weights, intercept in self._fit(np.ones(len(self._gains), bool), price, forced):
             basis, units = self._basis(layer), slice(count, count + 2)
             direction = basis.projection @ weights

@@ -22,7 +22,9 @@ def sample(request, tmp_path):
 
 def test_checkpoints_and_exports(sample):
     expected = json.loads((sample / "expected.json").read_text())
-    opened = {name: RoutedLM.from_run(sample / "run", routers=name, base=sample / "run/export") for name in expected["routes"]}
+    opened = {
+        name: RoutedLM.from_run(sample / "run", routers=name, base=sample / "run/export") for name in expected["routes"]
+    }
     for name, lm in [*opened.items(), ("routed", RoutedLM.from_pretrained(sample / "run/export", dtype="float32"))]:
         assert list(map(routes.to_digits, lm.route(expected["prompts"]))) == expected["routes"][name]
     assert opened["routed"].score(expected["prompts"], [" sun"] * 8) == pytest.approx(expected["scores"], abs=1e-3)

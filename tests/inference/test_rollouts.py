@@ -46,7 +46,7 @@ def test_arithmetic(smollm2):
 
 
 def test_maths_with_an_opened_box(smollm2):
-    examples = [Example("a", "What is $1 + 1$?", "2"), Example("b", "Solve $3x = 51$.", "170")]
+    examples = [Example("a", "What is $3^2 + 4$?", "\\frac{26}{2}"), Example("b", "Solve $3x = 51$.", "170")]
     assert set(assert_plain_verdicts(smollm2, dart.style(chat=False), examples, MENU[:2])) == {True, False}
 
 

@@ -46,6 +46,7 @@ FILES = {
     "tabs.tsv": table(delimiter="\t"),
     "titled.csv": "My questions, 2025,\n\n" + table([("", ""), *ROWS, ()], header=(" Question ", "ANSWER")),
     "indexed.csv": table([(i, a, q, "") for i, (q, a) in enumerate(ROWS)], header=("", "answer", "question", "")),
+    "pasted.csv": table().replace(" ", "\xa0"),
     "clean.jsonl": JSON_LINES,
     "loose.jsonl": "\ufeff\r\n"
     + JSON_LINES.replace('"1.50"', "1.50").replace("\n", "\r\n\r\n").replace('"answer"', '"Answer"'),
