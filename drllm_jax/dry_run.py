@@ -4,7 +4,6 @@ import jax
 from ml_collections import ConfigDict
 
 from drllm_jax import config as configuration
-from drllm_jax.errors import InputError
 from drllm_jax.model import backend, memory
 from drllm_jax.run import open_model, say
 from drllm_jax.search.sweep import Screening
@@ -20,25 +19,25 @@ def report(config: ConfigDict) -> None:
     working = max(backend.working_bytes(layout.weight_bytes), 0)
     say(
         f"Model: {config.model.name}, {spec.num_layers} layers, {replicas.dtype.name}\n"
-        f"Mesh: {layout.data}x{layout.model} on {jax.device_count()} x {jax.local_devices()[0].device_kind}\n"
+        f"Mesh: {layout.data}x{layout.model}; this run sees {jax.device_count()} x {jax.local_devices()[0].device_kind}\n"
         f"Memory per device: {layout.weight_bytes / gib:.2f} GiB of weights and {working / gib:.2f} GiB for states "
         f"and caches ({working // per_token} cached tokens), of {layout.device_bytes / gib:.1f} GiB"
     )
-    try:
-        tasks = registry.load(config.data, config.prompt, has_chat_template=config.prompt.chat == "on")
-    except InputError as error:
-        say(f"Questions: not counted, and a real run would stop here: {error}")
-        say(f"Work: at most {_rollouts(config, spec.num_layers, 1000)} rollouts for every 1000 training questions")
+    names = registry.names(config.data.tasks)
+    if registry.needs_hub(config.data):  # counting would download the data
+        train = config.data.max_train * len(names) or 1000
+        say(f"Questions: on the hub, and not counted. The work below is for {train} training questions.")
     else:
+        tasks = registry.load(config.data, config.prompt, has_chat_template=False)
         train, validation, test = (sum(len(task.splits[split]) for task in tasks) for split in SPLITS)
-        rollouts = _rollouts(config, spec.num_layers, train)
-        operations = 2 * spec.layer_parameters * spec.num_layers * rollouts
-        say(
-            f"Questions: {train} train, {validation} validation, {test} test\n"
-            f"Work: at most {rollouts} search rollouts, or {operations / 1e12:.1f} TFLOP for each token of a "
-            f"rollout before sharing; then {4 * validation} validation and {8 * test} test rollouts, "
-            "and the budget sweep"
-        )
+        say(f"Questions: {train} train, {validation} validation, {test} test")
+    rollouts = _rollouts(config, spec.num_layers, train)
+    operations = 2 * spec.layer_parameters * spec.num_layers * rollouts
+    say(
+        f"Work: at most {rollouts} search rollouts, which is {operations / 1e12:.1f} TFLOP for each token of their "
+        "length before sharing; then up to 4 rollouts for each validation question and 8 for each test question, "
+        "and the budget sweep"
+    )
     layout.require_fit()
 
 

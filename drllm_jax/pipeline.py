@@ -162,13 +162,12 @@ def export(run: Run) -> None:
             raise InputError(f"this run ships routers, not one route; name one, such as export.route={best}")
     exports.remove(folder)
     folder.write("README.md", card.write(chosen, summary, kind, route).encode())
-    notes = {"model": chosen.model, "prompts": chosen.prompts}
     if route is not None:
         exports.write_unrolled(folder, source, route)
     elif kind == "routers":
-        exports.write_routers(folder, policy, notes)
+        exports.write_routers(folder, policy, {"model": chosen.model, "prompts": chosen.prompts})
     else:
-        exports.write_routed(folder, source, policy, notes)
+        exports.write_routed(folder, source, policy, {"prompts": chosen.prompts})
     say(f"Export: {folder}")
 
 

@@ -39,7 +39,7 @@ class Run:
         configuration.validate(config)
         self.config, self.workdir = config, Folder(workdir)
         self.replicas = replicas = open_model(config)
-        replicas.layout.require_fit()
+        replicas.require_devices()
         if config.export.route and not any(routes.parse(config.export.route, replicas.spec.num_layers)):
             raise InputError("export.route must run at least one layer")
         if (config.routing.budget or 1) * replicas.spec.num_layers < 1:

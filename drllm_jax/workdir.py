@@ -7,12 +7,13 @@ from typing import Any
 
 import filelock
 
+from drllm_jax import __version__
 from drllm_jax.config import flatten
 from drllm_jax.errors import InputError
 from drllm_jax.storage import FORMAT_VERSION, Folder, check_version
 
 _PARTS = {"search", "routers", "eval", "export", "report.html"}
-_LIBRARIES = ("drllm_jax", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
 
 @contextlib.contextmanager
@@ -52,6 +53,6 @@ def check(workdir: Folder, search: dict[str, Any]) -> None:
 
 
 def describe(workdir: Folder, config: dict[str, Any], model: dict[str, str], search: dict[str, Any]) -> None:
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    versions = {"drllm_jax": __version__} | {name: importlib.metadata.version(name) for name in _LIBRARIES}
     record = {"format_version": FORMAT_VERSION, "config": config, "model": model, "search": search}
     workdir.write_json("config.json", record | {"versions": versions})

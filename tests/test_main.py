@@ -76,3 +76,6 @@ def test_a_dry_run_needs_only_the_config(model, tmp_path, capsys):
     main.main(["main", "--config", "smollm2_arithmetic", "--dry_run", *flags])
     output = capsys.readouterr().out
     assert "0.48 GiB of weights" in output and "49500 search rollouts" in output
+    main.main(["main", "--config=paper", "--dry_run", *flags[:2], "--config.mesh.model=4"])
+    output = capsys.readouterr().out
+    assert "0.12 GiB of weights" in output and "51000 search rollouts" in output

@@ -7,6 +7,8 @@ import queue
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from jax.sharding import Mesh
+
 from drllm_jax.model import backend, convert, memory, sharding
 from drllm_jax.model.decoder import Decoder
 from drllm_jax.model.source import Source
@@ -25,7 +27,15 @@ class Replicas:
         self.source, self.dtype = source, backend.resolve_dtype(dtype)
         self.spec = Spec.from_config(source.base_config)
         self.layout = memory.plan(self.spec, self.dtype, data, model)
-        self.meshes = sharding.replica_meshes(self.layout.data, self.layout.model)
+
+    @functools.cached_property
+    def meshes(self) -> list[Mesh]:
+        return sharding.replica_meshes(self.layout.data, self.layout.model)
+
+    def require_devices(self) -> None:
+        """Fails unless the mesh exists here and the weights fit it."""
+        _ = self.meshes
+        self.layout.require_fit()
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -34,7 +44,7 @@ class Replicas:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies the base model. It also finds whatever would make loading fail."""
-        self.layout.require_fit()
+        self.require_devices()
         convert.check_tensors(self.source, self.spec)
         # A config that changes the computation makes another model too.
         return digest(self.source.fingerprint(), _computation(self.spec))

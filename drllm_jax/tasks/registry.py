@@ -8,6 +8,7 @@ from drllm_jax.errors import InputError
 from drllm_jax.tasks import arc, arithmetic, custom, dart, prompts, splits
 from drllm_jax.tasks.graders import Imported
 from drllm_jax.tasks.prompts import Question, Tokenizer
+from drllm_jax.tasks.tables import HUB_PREFIX
 from drllm_jax.tasks.task import SPLITS, Example, Style, Task
 
 
@@ -41,6 +42,11 @@ def names(listed: str) -> list[str]:
     if not chosen or set(chosen) - set(TASKS):
         raise InputError(f"data.tasks={listed!r} must list some of: {', '.join(TASKS)}")
     return chosen
+
+
+def needs_hub(data: Any) -> bool:
+    built_in = set(names(data.tasks)) - {"arithmetic", custom.NAME}
+    return bool(built_in and not data.root) or any(data[split].startswith(HUB_PREFIX) for split in SPLITS)
 
 
 def style(name: str, prompt: Any, has_choices: bool, has_chat_template: bool) -> Style:

@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from drllm_jax import RoutedLM
 from drllm_jax.model import backend
+from drllm_jax.model.block import attend
 from tests import tiny
 
 
@@ -109,3 +111,17 @@ def test_bfloat16_keeps_states_and_angles_in_float32(lm, model):
     prompts = tiny.random_prompts([9, 20])
     np.testing.assert_allclose(low.score(prompts, [[5], [6]]), lm.score(prompts, [[5], [6]]), atol=0.15)
     assert len(low.generate(prompts[:1], 2)[0].token_ids) == 2
+
+
+def test_float32_asks_accelerators_for_full_precision(lm, monkeypatch):
+    monkeypatch.setattr(backend, "current", lambda: backend.ACCELERATOR)
+    x = jnp.ones((1, 2, 64))
+
+    def one_pass(block):
+        queries, own = block.project(x, jnp.array([[0, 1]]))
+        mask = jnp.ones((1, 2, 2), bool)
+        return block.finish(x, attend(queries, own, mask, own, mask))
+
+    text = jax.jit(one_pass).lower(lm.replicas.decoders[0].blocks[0]).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) == 11 and all("HIGHEST, HIGHEST" in line for line in products)
