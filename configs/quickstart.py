@@ -7,9 +7,9 @@ from drllm_jax.config import default
 
 def get_config() -> ConfigDict:
     config = default()
-    config.data.max_train = 1000
+    config.data.max_train = 1200
     config.data.max_validation = 200
-    config.data.max_test = 500
+    config.data.max_test = 350
     config.search.screen = 64
     config.search.edits = 8
     config.eval.budgets = (0.97,)

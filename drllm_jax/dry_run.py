@@ -19,7 +19,8 @@ def report(config: ConfigDict) -> None:
     working = max(backend.working_bytes(layout.weight_bytes), 0)
     say(
         f"Model: {config.model.name}, {spec.num_layers} layers, {replicas.dtype.name}\n"
-        f"Mesh: {layout.data}x{layout.model}; this run sees {jax.device_count()} x {jax.local_devices()[0].device_kind}\n"
+        f"Mesh: {layout.data}x{layout.model}; "
+        f"this run sees {jax.device_count()} x {jax.local_devices()[0].device_kind}\n"
         f"Memory per device: {layout.weight_bytes / gib:.2f} GiB of weights and {working / gib:.2f} GiB for states "
         f"and caches ({working // per_token} cached tokens), of {layout.device_bytes / gib:.1f} GiB"
     )
