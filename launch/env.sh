@@ -28,6 +28,12 @@ run() {
   fi
 }
 
+# usage LINES: ends with those lines of the calling script's opening comment.
+usage() {
+  sed -n "$1s/^# */usage: /p" "$0" >&2
+  exit 2
+}
+
 # install EXTRA...: the device's build of JAX comes on top.
 install() {
   local device extras stamp

@@ -13,11 +13,7 @@ if [[ ${1:-} == --print ]]; then
   DRLLM_PRINT=1
   shift
 fi
-usage() {
-  sed -n '4s/^# */usage: /p' "$0" >&2
-  exit 2
-}
-[[ ${1:-} =~ ^[1-9][0-9]*$ && ${2:-} =~ ^[1-9][0-9]*$ ]] || usage
+[[ ${1:-} =~ ^[1-9][0-9]*$ && ${2:-} =~ ^[1-9][0-9]*$ ]] || usage 4
 nodes=$1 gpus=$2
 shift 2
 options=(--job-name=drllm --nodes="$nodes" --ntasks-per-node=1 --gpus-per-node="$gpus" --requeue --export=ALL)
@@ -25,7 +21,7 @@ while (($#)) && [[ $1 != -- ]]; do
   options+=("$1")
   shift
 done
-(($# >= 2)) || usage
+(($# >= 2)) || usage 4
 shift
 
 # Installed once, here: compute nodes would race for one .venv, and often have no network.

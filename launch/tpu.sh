@@ -18,11 +18,7 @@ if [[ ${1:-} == --print ]]; then
   DRLLM_PRINT=1
   shift
 fi
-usage() {
-  sed -n '4,7s/^# */usage: /p' "$0" >&2
-  exit 2
-}
-(($# >= 3)) || usage
+(($# >= 3)) || usage 4,7
 action=$1 name=$2 zone=$3
 shift 3
 
@@ -31,7 +27,7 @@ on_all_workers() { tpu ssh "$name" --worker=all --command="$1"; }
 
 case $action in
   create)
-    (($# >= 2)) || usage
+    (($# >= 2)) || usage 4,7
     tpu create "$name" --accelerator-type="$1" --version="$2" "${@:3}"
     ;;
   setup)
@@ -49,9 +45,9 @@ python3 -m pip install --quiet --target "$HOME/.drllm_uv" --upgrade uv
 DRLLM_DEVICE=tpu launch/local.sh --install'
     ;;
   run)
-    (($# >= 1)) || usage
+    (($# >= 1)) || usage 4,7
     on_all_workers "cd drllm_jax && DRLLM_DEVICE=tpu launch/local.sh --distributed$(printf ' %q' "$@")"
     ;;
   delete) tpu delete "$name" "$@" ;;
-  *) usage ;;
+  *) usage 4,7 ;;
 esac
