@@ -233,4 +233,5 @@ def _put(table: Any, slots: Int[Array, " rows"], rows: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _to_cache(by_slot: KV, slots: Int[Array, "rows capacity"], mesh: Mesh) -> KV:
-    return KV(*(constrain("cache", part[slots].swapaxes(1, 2), mesh) for part in by_slot))
+    dtype = backend.cache_dtype(by_slot.keys.dtype)
+    return KV(*(constrain("cache", part[slots].swapaxes(1, 2).astype(dtype), mesh) for part in by_slot))

@@ -16,6 +16,10 @@ from drllm_jax.errors import InputError
 
 # Up to here, a product on a CPU is bound by reading its weights.
 _FEW_ROWS = 48
+# From here on, a bfloat16 product on a CPU is faster with its weights on the left.
+_SWAP_FROM_ROWS = 12
+# The most slices that XLA fuses into one loop.
+_FUSED_SLICES = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,11 @@ def resolve_dtype(name: str) -> np.dtype:
     return jnp.dtype(name)
 
 
+def cache_dtype(weights: np.dtype) -> np.dtype:
+    """To write one bfloat16 column on a CPU, XLA widens the whole cache and narrows it again."""
+    return np.dtype(np.float32) if current().is_cpu else weights
+
+
 def device_bytes() -> int:
     if current().is_cpu:
         return psutil.virtual_memory().total // jax.local_device_count()
@@ -87,11 +96,21 @@ def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Flo
     rows = x.reshape(-1, x.shape[-1])
     if not current().is_cpu or len(rows) > _FEW_ROWS:
         y = einsum("ti,oi->to", rows, weight)
-    elif weight.dtype == jnp.float32:
+    elif weight.dtype == jnp.float32 or (len(rows) >= _SWAP_FROM_ROWS and not current().has_bfloat16):
         # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
-        y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows)).T
+        y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows, dtype=weight.dtype)).T
+    elif len(rows) == 1 and not current().has_bfloat16:
+        y = _folded_product(rows[0], weight)
     else:
         # Widening the weights would cost more than the product. One bfloat16 row has no fast kernel.
         padded = jnp.pad(rows, ((0, max(2 - len(rows), 0)), (0, 0)))
         y = einsum("ti,oi->to", padded, weight, dtype=weight.dtype)[: len(rows)]
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _folded_product(x: Float[Array, " in"], weight: Float[Array, "out in"]) -> Float[Array, " out"]:
+    """A sum of slices is one vectorised loop, which widens the weights as it reads them. A reduction is not."""
+    slices = max(count for count in range(1, _FUSED_SLICES + 1) if count == 1 or len(x) % (32 * count) == 0)
+    parts = zip(jnp.split(weight, slices, axis=1), jnp.split(x, slices), strict=True)
+    folded = functools.reduce(jnp.add, (columns.astype(jnp.float32) * values for columns, values in parts))
+    return folded @ jnp.ones(len(x) // slices)

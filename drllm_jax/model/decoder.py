@@ -18,7 +18,7 @@ from drllm_jax.model.spec import Spec
 from drllm_jax.routes import EXECUTE, REPEAT
 
 # From this many rows on, a repeat that few of them need runs on those rows alone.
-_COMPACT_FROM_ROWS = 32
+_COMPACT_FROM_ROWS = 8
 
 
 class Vocabulary(nnx.Module):
@@ -64,6 +64,7 @@ def routed_layer(
     def run(x: Array, count: int, picked: Array | slice = slice(None)) -> tuple[Array, KV]:
         x, past = jax.tree.map(lambda part: part[picked], (x, cache[count - 1]))
         queries, own = block.project(x, positions[picked])
+        own = KV(*(part.astype(past.keys.dtype) for part in own))
         y = block.finish(x, attend(queries, past, visible[picked], own, causal))
         return jnp.where(counts[picked, None, None] >= count, y, x), own
 

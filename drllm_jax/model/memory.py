@@ -31,7 +31,7 @@ def state_bytes(spec: Spec) -> int:
 
 def cache_bytes(spec: Spec, dtype: np.dtype, model: int) -> int:
     """Per token and device: keys and values for two passes of every layer."""
-    return 2 * 2 * spec.num_layers * spec.kv_heads * spec.head_dim * dtype.itemsize // model
+    return 2 * 2 * spec.num_layers * spec.kv_heads * spec.head_dim * backend.cache_dtype(dtype).itemsize // model
 
 
 @dataclasses.dataclass(frozen=True)
