@@ -40,6 +40,8 @@ def execute(config: ConfigDict, location: str, stages: Sequence[str] = ()) -> No
     run = Run(config, location)
     with workdir.locked(run.workdir) if is_leader() else contextlib.nullcontext():
         workdir.check(run.workdir, run.search_identity)
+        if "train" not in stages and {"evaluate", "export"} & set(stages):
+            run.selection()  # refuses other settings before they replace those in config.json
         if is_leader():
             workdir.describe(run.workdir, config.to_dict(), run.model, run.search_identity)
         run.workdir.wait_for("config.json")

@@ -97,6 +97,7 @@ def test_the_knob_and_what_retraining_outdates(model, data, workdir, monkeypatch
     config = planted.config(model, data, routing__ship="paper", routing__knob=1.0, train__windows=2)
     with pytest.raises(InputError, match="run the train stage"):
         pipeline.execute(config, str(workdir), ["evaluate"])
+    assert json.loads((workdir / "config.json").read_text())["config"]["routing"]["ship"] == "auto"
     pipeline.execute(config, str(workdir), ["train"])
     assert RoutedLM.from_run(workdir).route(["anything"]) == [(2, 2, 2, 2)]
     assert not any((workdir / name).exists() for name in ("export", "report.html", "eval/results.json"))
