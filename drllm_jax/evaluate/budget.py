@@ -1,8 +1,7 @@
 """The most accurate candidate that runs at most a given share of the layers, on average."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from drllm_jax import routes
 from drllm_jax.errors import InputError
 from drllm_jax.evaluate import selection
 from drllm_jax.evaluate.candidates import Candidates
-from drllm_jax.evaluate.selection import Choice, Tried
+from drllm_jax.evaluate.selection import Choice
 from drllm_jax.evaluate.shipped import NAMES
 from drllm_jax.model import router
 from drllm_jax.model.router import Policy, Pooled
@@ -18,7 +17,7 @@ from drllm_jax.search.store import describe
 from drllm_jax.tasks.prompts import Question
 from drllm_jax.train import domain, features
 
-_ATTEMPTS = 3
+_CORRECTIONS = 2
 
 
 def choose(candidates: Candidates, budget: float, validation: Sequence[Question], free: Choice) -> Choice:
@@ -31,12 +30,20 @@ def choose(candidates: Candidates, budget: float, validation: Sequence[Question]
         return free._replace(reason=f"{free.reason} That meets the budget of {budget:.0%}.")
 
     skips = math.ceil(layers - limit)
-    tried = {}
-    if value := _priced_value_routers(candidates, limit, candidates.mildest_skips(max(skips - 1, 0)), validation):
-        tried["value"] = value
-    route = routes.edited(candidates.dense, candidates.mildest_skips(skips), routes.SKIP)
-    fixed = Policy.fixed(route, candidates.width)
-    tried |= selection.validate(candidates, {"fixed": domain.guard(fixed, candidates.domain)}, validation)
+    forced = candidates.mildest_skips(max(skips - 1, 0))
+    fixed = Policy.fixed(
+        routes.edited(candidates.dense, candidates.mildest_skips(skips), routes.SKIP), candidates.width
+    )
+    priced, aim = _pricing(candidates, forced, validation), limit
+    policies = {"value": priced(aim), "fixed": domain.guard(fixed, candidates.domain)}
+    tried = selection.validate(candidates, policies, validation)
+    # Pricing reads dense features, which shift after a forced skip. A real pass corrects its aim.
+    for _ in range(_CORRECTIONS if forced else 0):
+        if (excess := tried["value"].mean_layers - limit) > 0:
+            aim -= excess + 0.03
+            tried |= selection.validate(candidates, {"value": priced(aim)}, validation)
+    if tried["value"].mean_layers > limit:
+        del tried["value"]
     # Prompts that fall back to dense can take a fixed route a little past a budget that it meets exactly.
     if tried["fixed"].mean_layers > limit + 0.005 * layers:
         tried |= selection.validate(candidates, {"fixed": fixed}, validation)
@@ -51,10 +58,8 @@ def choose(candidates: Candidates, budget: float, validation: Sequence[Question]
     return Choice(name, policy, reason, tried)
 
 
-def _priced_value_routers(
-    candidates: Candidates, limit: float, forced: list[int], validation: Sequence[Question]
-) -> Tried | None:
-    """Finds the lowest price for a layer at which the routers meet the limit. None if no price does."""
+def _pricing(candidates: Candidates, forced: list[int], validation: Sequence[Question]) -> Callable[[float], Policy]:
+    """From a mean depth to the value routers with the lowest price for a layer that reaches it."""
     summaries = features.load(candidates.store, dict.fromkeys(validation, candidates.dense), windows=None)
     model, known, questions = candidates.value_model, candidates.domain, list(map(describe, validation))
 
@@ -68,17 +73,7 @@ def _priced_value_routers(
             low, high = (low, middle) if _simulated_depth(at(middle), summaries) <= aim else (middle, high)
         return at(high)
 
-    # The simulation reads dense features, which shift after a forced skip. A real pass corrects its aim.
-    aim = limit
-    for _ in range(_ATTEMPTS):
-        policy = candidates.agreed_policy(["budget", aim, forced, questions], functools.partial(calibrate, aim))
-        tried = selection.validate(candidates, {"value": policy}, validation)["value"]
-        if tried.mean_layers <= limit:
-            return tried
-        if not forced:
-            break
-        aim -= tried.mean_layers - limit + 0.03
-    return None
+    return lambda aim: candidates.agreed_policy(["budget", aim, forced, questions], lambda: calibrate(aim))
 
 
 def _simulated_depth(policy: Policy, summaries: np.ndarray) -> float:
