@@ -36,11 +36,11 @@ class Bench:
         self.compiling += duration * event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration"))
 
     def time(self, work: Callable[[], object], repeats: int = 1) -> float:
-        """Our best time after compilation: a run that had to compile does not count."""
+        """Our best time after compilation. A run is repeated if over 3% of it went into compiling."""
         times: list[float] = []
         while len(times) < repeats:
             before, taken = self.compiling, seconds(work)
-            times += [taken] * (self.compiling == before)
+            times += [taken] * (self.compiling - before <= 0.03 * taken)
         return min(times)
 
     def compare(self, work: str, dtype: str, unit: str, ours: float, theirs: float) -> None:

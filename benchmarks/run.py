@@ -14,7 +14,7 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 import jax
 import torch
 
-from benchmarks import decoding, harness, models, questions, search, training
+from benchmarks import decoding, harness, models, questions, scaling, search, training
 from benchmarks.bench import Bench
 from drllm_jax import RoutedLM
 
@@ -26,6 +26,7 @@ SECTIONS = {
     "routing": decoding.routing,
     "long": decoding.long,
     "start": decoding.start,
+    "scaling": scaling.run,
 }
 
 
