@@ -18,7 +18,8 @@ from drllm_jax.model.router import Policy
 from drllm_jax.run import Run, say
 from drllm_jax.search import driver
 from drllm_jax.search.store import is_leader
-from drllm_jax.train import logs
+from drllm_jax.storage import Folder, digest
+from drllm_jax.train import logs, value
 from drllm_jax.train.checkpoints import Fitted
 from drllm_jax.train.paper import Recipe
 
@@ -75,7 +76,14 @@ def search(run: Run) -> None:
 
 
 def train(run: Run) -> None:
-    config, candidates, name = run.config, run.candidates, run.training_identity
+    chosen = Selection.find(run.workdir)
+    if chosen is None or chosen.settings != run.training_identity:
+        chosen = _fit_and_select(run)
+    say(f"\n{metrics.table(metrics.EVIDENCE_HEADERS, metrics.evidence_rows(chosen.evidence))}\n{chosen.reason}")
+
+
+def _fit_and_select(run: Run) -> Selection:
+    config, candidates, name, exported = run.config, run.candidates, run.training_identity, _export_folder(run)
     recipe = Recipe(**{field.name: config.train[field.name] for field in dataclasses.fields(Recipe)})
     paper = candidates.paper(recipe, config.train.max_labels, fix_share=config.train.fix_share, seed=config.seed)
     say(logs.describe(paper.notes))
@@ -88,22 +96,21 @@ def train(run: Run) -> None:
     if config.routing.budget is not None:
         choice = budget.choose(candidates, config.routing.budget, run.validation, choice)
     evidence = {method: tried.to_json() for method, tried in choice.tried.items()}
-    say(f"\n{metrics.table(metrics.EVIDENCE_HEADERS, metrics.evidence_rows(evidence))}\n{choice.reason}")
 
-    stored = {method: f"{method}-{name}" for method in ("routed", *policies)}
+    stored = {method: f"{method}-{digest(name, value.VERSION)}" for method in ("routed", *policies)}
     for method, policy in {"routed": choice.policy, **policies}.items():
         if is_leader() and not run.workdir.exists(f"routers/{stored[method]}.json"):
             Fitted(policy, paper.notes if method == "paper" else {}).save(run.workdir / "routers", stored[method])
     if is_leader():
-        previous = Selection.find(run.workdir)
-        if previous and previous.settings != name:  # what describes the previous routers goes before they do
-            for stale in (*_EVALUATION_FILES, "eval/out_of_domain.json"):
-                run.workdir.remove(stale)
-            exports.remove(run.workdir / "export")
+        # What describes any previous routers goes before they do.
+        for stale in (*_EVALUATION_FILES, "eval/out_of_domain.json"):
+            run.workdir.remove(stale)
+        exports.remove(exported)
         logs.write(run.workdir / "routers/logs", paper.notes)
         Selection(name, run.model, run.prompts, choice.name, choice.reason, evidence, stored).write(run.workdir)
     while (found := Selection.find(run.workdir)) is None or found.settings != name:
         time.sleep(0.5)  # process 0 is still writing
+    return found
 
 
 def evaluate(run: Run) -> None:
@@ -146,14 +153,7 @@ def evaluate(run: Run) -> None:
 def export(run: Run) -> None:
     if not is_leader():
         return
-    chosen, folder, source, kind = (
-        run.selection(),
-        run.workdir / "export",
-        run.replicas.source,
-        run.config.export.format,
-    )
-    if folder.is_local and source.is_local and source.folder == pathlib.Path(folder.path).resolve():
-        raise InputError("model.name is this run's own export, which exporting would replace")
+    chosen, folder, source, kind = run.selection(), _export_folder(run), run.replicas.source, run.config.export.format
     policy = chosen.load(run.workdir).policy
     summary = run.workdir.read_json("eval/summary.json") if run.workdir.exists("eval/summary.json") else None
     route = None
@@ -171,6 +171,13 @@ def export(run: Run) -> None:
     else:
         exports.write_routed(folder, source, policy, {"prompts": chosen.prompts})
     say(f"Export: {folder}")
+
+
+def _export_folder(run: Run) -> Folder:
+    folder, source = run.workdir / "export", run.replicas.source
+    if folder.is_local and source.is_local and source.folder == pathlib.Path(folder.path).resolve():
+        raise InputError("model.name is this run's own export, which training or exporting would replace")
+    return folder
 
 
 def _dense_warnings(run: Run) -> list[str]:

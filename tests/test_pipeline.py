@@ -14,6 +14,7 @@ from drllm_jax.evaluate.shipped import Selection
 from drllm_jax.search import driver
 from drllm_jax.storage import Folder
 from drllm_jax.tasks import arc
+from drllm_jax.train import value
 from tests import planted, tiny
 
 
@@ -101,6 +102,28 @@ def test_the_knob_and_what_retraining_outdates(model, data, workdir, monkeypatch
     pipeline.execute(config, str(workdir), ["train"])
     assert RoutedLM.from_run(workdir).route(["anything"]) == [(2, 2, 2, 2)]
     assert not any((workdir / name).exists() for name in ("export", "report.html", "eval/results.json"))
+
+
+def test_routers_from_another_fit_stay_until_their_selection_is_deleted(model, data, workdir, monkeypatch):
+    before, config = Selection.read(Folder(workdir)), planted.config(model, data)
+    monkeypatch.setattr(value, "VERSION", value.VERSION + 1)
+    monkeypatch.setattr(value, "THRESHOLD", 10.0)
+    pipeline.execute(config, str(workdir), ["train"])
+    assert Selection.read(Folder(workdir)) == before and (workdir / "report.html").exists()
+
+    (workdir / "routers/selection.json").unlink()
+    pipeline.execute(config, str(workdir), ["train"])
+    prompts = [row["prompt"] for row in planted.lines(workdir / "search/labels.jsonl")]
+    assert set(RoutedLM.from_run(workdir, routers="value").route(prompts)) == {routes.dense(4)}
+    assert Selection.read(Folder(workdir)).evidence["value"]["fixed"] == 0
+    assert not any((workdir / name).exists() for name in ("export", "report.html"))
+
+
+@pytest.mark.parametrize(("stage", "changes"), [("train", {"train__epochs": 1}), ("export", {})])
+def test_an_export_that_is_the_model_is_not_replaced(data, workdir, stage, changes):
+    with pytest.raises(InputError, match="own export"):
+        pipeline.execute(planted.config(str(workdir / "export"), data, **changes), str(workdir), [stage])
+    assert (workdir / "export/model.safetensors").exists()
 
 
 def test_a_search_is_neither_reused_nor_overwritten_for_other_inputs(model, folders, data, workdir, tmp_path):

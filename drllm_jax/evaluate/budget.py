@@ -15,7 +15,7 @@ from drllm_jax.model import router
 from drllm_jax.model.router import Policy, Pooled
 from drllm_jax.search.store import describe
 from drllm_jax.tasks.prompts import Question
-from drllm_jax.train import domain, features
+from drllm_jax.train import domain, features, value
 
 _CORRECTIONS = 2
 
@@ -73,7 +73,8 @@ def _pricing(candidates: Candidates, forced: list[int], validation: Sequence[Que
             low, high = (low, middle) if _simulated_depth(at(middle), summaries) <= aim else (middle, high)
         return at(high)
 
-    return lambda aim: candidates.agreed_policy(["budget", aim, forced, questions], lambda: calibrate(aim))
+    inputs = ["budget", value.VERSION, forced, questions]
+    return lambda aim: candidates.agreed_policy([*inputs, aim], lambda: calibrate(aim))
 
 
 def _simulated_depth(policy: Policy, summaries: np.ndarray) -> float:

@@ -65,7 +65,7 @@ class Candidates:
         return Domain(**safetensors.numpy.load(arrays))
 
     def value(self) -> Policy:
-        return self.agreed_policy("value", self.value_model.policy)
+        return self.agreed_policy(["value", value.VERSION], self.value_model.policy)
 
     def fixed_route(self, rows: np.ndarray | slice = slice(None)) -> Route:
         """The edited route with the best mean gain."""
@@ -91,7 +91,7 @@ class Candidates:
         folds = np.arange(len(self.findings.questions)) % _FOLDS
         model = self.value_model
         fixed = [self.fixed_route(folds != fold) for fold in range(_FOLDS)]
-        chosen = self.agreed("out of fold", lambda: model.out_of_fold_routes(folds))
+        chosen = self.agreed(["out of fold", value.VERSION], lambda: model.out_of_fold_routes(folds))
         return {"value": [tuple(route) for route in chosen], "fixed": [fixed[fold] for fold in folds]}
 
     def paper(self, recipe: paper.Recipe, caps: Mapping[str, int], *, fix_share: float, seed: int) -> Fitted:

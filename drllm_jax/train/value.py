@@ -5,48 +5,32 @@ an edit must beat not only the dense route, but also whatever the later routers 
 are fitted from the last layer to the first.
 """
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from drllm_jax import routes
-from drllm_jax.model.router import FORBIDDEN, Linear, Policy
+from drllm_jax.model.router import FORBIDDEN, Policy
 from drllm_jax.routes import EXECUTE, SKIP, Route
 from drllm_jax.search.labels import Findings
-from drllm_jax.train.domain import standardise
+from drllm_jax.train import basis
 
-_RANK = 256
-_RIDGES = np.geomspace(0.3, 3000, 9)
+# Part of the name of all stored work that depends on how these routers are fitted.
+VERSION = 2
+_RIDGES = np.geomspace(0.3, 3000, 9, dtype=np.float32)
 # The gain, in `Rollout.worth`, that an edit must promise. It keeps routers from acting on noise.
 THRESHOLD = 0.01
-
-
-class Basis(NamedTuple):
-    """A layer's summaries, standardised and reduced to their principal components. It sees no outcome."""
-
-    mean: np.ndarray  # [2 * width]
-    projection: np.ndarray  # [2 * width, rank]
-    coordinates: np.ndarray  # [questions, rank]
-
-
-def principal_basis(summaries: np.ndarray) -> Basis:
-    mean, scale = standardise(summaries)
-    scale = scale * summaries.shape[1] ** 0.5
-    x = (summaries - mean) / scale
-    # Subspace iteration: a full decomposition would take minutes a layer at the width of an 8B model.
-    directions = np.random.default_rng(0).standard_normal((x.shape[1], min(_RANK, *x.shape)), np.float32)
-    for _ in range(2):
-        directions = np.linalg.qr(x.T @ (x @ directions))[0]
-    return Basis(mean, directions / scale[:, None], x @ directions)
 
 
 class Ridge:
     """Regressions on one set of rows. Each takes the strength with the least leave-one-out error."""
 
     def __init__(self, x: np.ndarray):
-        self._centre = x.mean(0, dtype=np.float64)
+        self._centre = x.mean(0)
         x = x - self._centre
         variances, self._axes = np.linalg.eigh(x.T @ x)
         self._x = x @ self._axes
@@ -55,6 +39,7 @@ class Ridge:
 
     def fit(self, y: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
         """The weights, the intercept, and each row's prediction from the other rows."""
+        y = y.astype(self._x.dtype)
         weights = (self._x.T @ (y - y.mean()))[:, None] * self._shrink
         errors = (y[:, None] - y.mean() - self._x @ weights) / (1 - self._leverage)
         best = np.argmin(np.mean(errors**2, axis=0))
@@ -79,25 +64,25 @@ class ValueModel:
         for column in findings.well_tried:
             if len(layers := routes.edits(findings.menu[column])) == 1:
                 self._edits.setdefault(layers[0], {})[findings.menu[column][layers[0]]] = column
-        self._basis = functools.cache(lambda layer: principal_basis(np.asarray(summaries[layer])))
-        self._ridge = functools.lru_cache(maxsize=2 * len(summaries))(self._make_ridge)
+        self._basis = functools.cache(lambda layer: basis.build(np.asarray(summaries[layer])))
+        self._ridge = functools.lru_cache(maxsize=sum(map(len, self._edits.values())))(self._make_ridge)
 
     def policy(self, *, price: float = 0.0, forced: Sequence[int] = ()) -> Policy:
         """`price` is the worth of saving a layer. The `forced` layers are skipped on top of the one edit."""
-        layers, _, size = self._summaries.shape
-        first = Linear(np.zeros((layers, 4, size), np.float32), np.zeros((layers, 4), np.float32))
-        second = Linear(np.zeros((layers, 3, 4), np.float32), np.zeros((layers, 3), np.float32))
+        layers = len(self._summaries)
+        # Every layer's basis has one shape, so any of them gives the MLP's.
+        sample = self._basis(min(self._edits, default=0))
+        nothing = np.zeros((sample.coordinates.shape[1], 3))
+        mlp = jax.tree.map(lambda part: np.zeros((layers, *part.shape), np.float32), sample.mlp(nothing))
         bias = np.tile(np.array([FORBIDDEN, 0, FORBIDDEN], np.float32), (layers, 1))
+        outputs: dict[int, np.ndarray] = collections.defaultdict(nothing.copy)
         for layer, count, weights, intercept in self._fit(np.ones(len(self._gains), bool), price, forced):
-            basis, units = self._basis(layer), slice(count, count + 2)
-            direction = basis.projection @ weights
-            # gelu(x) - gelu(-x) = x, so two hidden units carry a linear function exactly.
-            first.weight[layer, units] = np.outer([1, -1], direction)
-            first.bias[layer, units] = np.array([-1, 1]) * (basis.mean @ direction)
-            second.weight[layer, count, units] = [1, -1]
-            bias[layer, count] = intercept
+            outputs[layer][:, count], bias[layer, count] = weights, intercept
+        for layer, weights in outputs.items():
+            for stack, part in zip(jax.tree.leaves(mlp), jax.tree.leaves(self._basis(layer).mlp(weights)), strict=True):
+                stack[layer] = part
         bias[list(forced)] = np.where(np.arange(3) == SKIP, 0, FORBIDDEN)
-        return Policy((first, second), bias, max_edits=1 + len(forced), pooling="summary", windows=1)
+        return Policy(mlp, bias, max_edits=1 + len(forced), pooling="summary", windows=1)
 
     def out_of_fold_routes(self, folds: np.ndarray) -> list[Route]:
         """Each question's route, from routers that were fitted and tuned without its fold."""

@@ -55,8 +55,26 @@ def test_the_stored_mlp_is_the_regression(summaries):
         router.router_logits(policy.mlp, jnp.asarray(100 * summaries[2, :, None] + 50), jnp.ones((N, 1), bool))
         + policy.bias
     )
-    np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=0.01)
+    np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=0.015)
     np.testing.assert_array_equal(logits[:, 1], 0)
+
+
+def test_an_edit_that_helps_a_cluster_in_the_middle_is_found():
+    """No linear function separates these questions from the rest."""
+    points = np.random.default_rng(0).normal(size=(N, 2))
+    radius = np.linalg.norm(points, axis=1)
+    worth = np.full((N, 7), -1.0)
+    worth[:, 0], worth[:, MENU.index((1, 0, 1))] = 0, np.where(radius < 1, 0.5, -0.5)
+    chosen = np.array(model(worth, np.tile(points, (3, 1, 1)).astype(np.float32)).out_of_fold_routes(FOLDS))
+    assert (chosen[radius < 0.8] == (1, 0, 1)).all() and (chosen[(radius > 1.3) & (radius < 3)] == 1).all()
+
+
+def test_prompts_that_look_alike_get_the_mean_gain():
+    worth = np.full((N, 7), -1.0)
+    worth[:, 0], worth[:, MENU.index((1, 1, 0))] = 0, np.random.default_rng(0).random(N)
+    policy = model(worth, np.full((3, N, 300), 50, np.float32)).policy().at(2)
+    logits = router.router_logits(policy.mlp, jnp.full((1, 1, 300), 50.0), jnp.ones((1, 1), bool)) + policy.bias
+    assert logits[0, 0] == pytest.approx(worth[:, MENU.index((1, 1, 0))].mean() - value.THRESHOLD, abs=1e-3)
 
 
 def test_label_counts_and_the_share_of_fixes_are_caps():
