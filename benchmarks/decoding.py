@@ -85,7 +85,7 @@ def routing(bench: Bench) -> None:
 
     def relative(title: str, work: functools.partial, choice: object, baseline: object) -> float:
         # Alternated, so that a drift in the machine's speed hits both alike.
-        times = np.min([[bench.time(functools.partial(work, one)) for one in (choice, baseline)] for _ in range(2)], 0)
+        times = np.min([[bench.time(functools.partial(work, one)) for one in (choice, baseline)] for _ in range(4)], 0)
         bench.note(title, dtype, f"{times[0] / times[1]:.3f} of dense time", ratio=times[0] / times[1])
         return times[1]
 

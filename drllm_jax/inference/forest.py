@@ -77,7 +77,9 @@ def cut(depth: np.ndarray, end: np.ndarray, largest: int) -> Iterator[tuple[slic
     previous = (0, 0)
     for start, size in buckets.tiles(total, largest, _RUN):
         span = slice(start, start + size)
-        reach = buckets.bucket(int(depth[span][::_RUN].max()), _RUN)
+        deepest = int(depth[span][::_RUN].max())
+        # Attention to padding begins to count in deep trees, and outweighs compiling more shapes.
+        reach = (buckets.fine_bucket if deepest > 512 else buckets.bucket)(deepest, _RUN)
         # Deep trees use longer runs, since each run gathers all of its ancestors.
         step = min(max(reach // 2, _RUN), size, 256) // _RUN
         ancestors = above[start // _RUN : (start + size) // _RUN : step, :reach]

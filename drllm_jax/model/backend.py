@@ -20,6 +20,8 @@ _FEW_ROWS = 48
 _SWAP_FROM_ROWS = 12
 # The most slices that XLA fuses into one loop.
 _FUSED_SLICES = 12
+# From this many attention scores for one key head on, all heads' together overflow a CPU's caches.
+_MANY_SCORES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,10 @@ def resolve_dtype(name: str) -> np.dtype:
 def cache_dtype(weights: np.dtype) -> np.dtype:
     """To write one bfloat16 column on a CPU, XLA widens the whole cache and narrows it again."""
     return np.dtype(np.float32) if current().is_cpu else weights
+
+
+def attends_head_by_head(*, scores: int) -> bool:
+    return current().is_cpu and scores >= _MANY_SCORES
 
 
 def device_bytes() -> int:

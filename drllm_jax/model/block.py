@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from drllm_jax.model.backend import einsum, linear
+from drllm_jax.model.backend import attends_head_by_head, einsum, linear
 from drllm_jax.model.sharding import constrain
 from drllm_jax.model.spec import Spec
 
@@ -36,15 +36,31 @@ def attend(
     batch, tokens, _, head_dim = queries.shape
     q = queries.reshape(batch, tokens, own.keys.shape[1], -1, head_dim) * head_dim**-0.5
     q = q.transpose(0, 2, 3, 1, 4)
+    parts = (q, past, past_mask[:, None, None], own, own_mask[:, None, None])
+    if attends_head_by_head(scores=q.shape[2] * tokens * past.keys.shape[2]):
+
+        def one(index: Array) -> Array:
+            row, head = jnp.divmod(index, q.shape[1])
+            # A mask has one head, and may have one row.
+            return _mix(*jax.tree.map(lambda part: part[row % part.shape[0], head % part.shape[1]], parts))
+
+        mixed = jax.lax.map(one, jnp.arange(batch * q.shape[1])).reshape(q.shape)
+    else:
+        mixed = _mix(*parts)
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
+
+
+def _mix(
+    q: Float[Array, "... group tokens head_dim"], past: KV, past_mask: Array, own: KV, own_mask: Array
+) -> Float[Array, "... group tokens head_dim"]:
     old, new = (
-        jnp.where(mask[:, None, None], einsum("bkgth,bksh->bkgts", q, kv.keys), _MASKED)
+        jnp.where(mask, einsum("...gth,...sh->...gts", q, kv.keys), _MASKED)
         for kv, mask in ((past, past_mask), (own, own_mask))
     )
     peak = jnp.maximum(old.max(-1, keepdims=True), new.max(-1, keepdims=True))
     old, new = jnp.exp(old - peak), jnp.exp(new - peak)
-    mixed = einsum("bkgts,bksh->bkgth", old, past.values) + einsum("bkgts,bksh->bkgth", new, own.values)
-    mixed /= old.sum(-1, keepdims=True) + new.sum(-1, keepdims=True)
-    return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1)
+    mixed = einsum("...gts,...sh->...gth", old, past.values) + einsum("...gts,...sh->...gth", new, own.values)
+    return mixed / (old.sum(-1, keepdims=True) + new.sum(-1, keepdims=True))
 
 
 class Block(nnx.Module):

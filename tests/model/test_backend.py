@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from drllm_jax import RoutedLM
-from drllm_jax.model import backend
+from drllm_jax.model import backend, block
 from tests import tiny
 
 
@@ -39,3 +39,15 @@ def test_bfloat16_decodes_what_float32_finds_likeliest(cpu, model):
             best = tiny.greedy(reference, prompt + opening, 1)
             found, expected = (tiny.logprob(reference, prompt + opening, tokens) for tokens in ([last], best))
             assert found > expected - 0.15
+
+
+@pytest.mark.parametrize("mask_rows", [1, 3])
+def test_attention_head_by_head_equals_all_at_once(monkeypatch, mask_rows):
+    rng = np.random.default_rng(0)
+    queries = jnp.asarray(rng.normal(size=(3, 5, 4, 8)))
+    past, own = (block.KV(*jnp.asarray(rng.normal(size=(2, 3, 2, tokens, 8)))) for tokens in (7, 5))
+    arguments = (queries, past, jnp.asarray(rng.random((3, 5, 7)) < 0.5), own)
+    own_mask = jnp.asarray(rng.random((mask_rows, 5, 5)) < 0.5) | jnp.eye(5, dtype=bool)
+    expected = block.attend(*arguments, own_mask)
+    monkeypatch.setattr(backend, "_MANY_SCORES", 0)
+    np.testing.assert_allclose(block.attend(*arguments, own_mask), expected, atol=1e-5)
