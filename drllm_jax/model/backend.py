@@ -35,6 +35,7 @@ class Backend:
     fuse_layers: bool
     burst: int
     max_rows: int
+    one_core: bool = False
 
 
 CPU = Backend(is_cpu=True, has_bfloat16=True, tile=512, fuse_layers=False, burst=1, max_rows=128)
@@ -46,7 +47,8 @@ def current() -> Backend:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         info = pathlib.Path("/proc/cpuinfo")
-        return dataclasses.replace(CPU, has_bfloat16=info.exists() and "bf16" in info.read_text())
+        has_bfloat16 = info.exists() and "bf16" in info.read_text()
+        return dataclasses.replace(CPU, has_bfloat16=has_bfloat16, one_core=psutil.cpu_count(logical=False) == 1)
     # NVIDIA has bfloat16 from compute capability 8 on; a T4 is 7.5.
     old = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
     return dataclasses.replace(ACCELERATOR, has_bfloat16=not old)
@@ -105,7 +107,8 @@ def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Flo
     elif weight.dtype == jnp.float32 or (len(rows) >= _SWAP_FROM_ROWS and not current().has_bfloat16):
         # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
         y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows, dtype=weight.dtype)).T
-    elif len(rows) == 1 and not current().has_bfloat16:
+    elif len(rows) == 1 and current().one_core and not current().has_bfloat16:
+        # With more cores the padded product wins: inside a `lax.switch`, this loop gets only one.
         y = _folded_product(rows[0], weight)
     else:
         # Widening the weights would cost more than the product. One bfloat16 row has no fast kernel.

@@ -12,9 +12,10 @@ from drllm_jax.model import backend, block
 from tests import tiny
 
 
-@pytest.fixture(params=[False, True], ids=["without bfloat16", "with bfloat16"])
+@pytest.fixture(params=[(False, True), (False, False), (True, False)], ids=["one core", "cores", "with bfloat16"])
 def cpu(request, monkeypatch):
-    monkeypatch.setattr(backend, "current", lambda: dataclasses.replace(backend.CPU, has_bfloat16=request.param))
+    kind = dataclasses.replace(backend.CPU, has_bfloat16=request.param[0], one_core=request.param[1])
+    monkeypatch.setattr(backend, "current", lambda: kind)
     jax.clear_caches()  # traces hold the other kind's kernels
     yield
     jax.clear_caches()
