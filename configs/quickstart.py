@@ -9,7 +9,7 @@ def get_config() -> ConfigDict:
     config = default()
     config.data.max_train = 1200
     config.data.max_validation = 200
-    config.data.max_test = 350
+    config.data.max_test = 300
     config.search.screen = 64
     config.search.edits = 8
     config.eval.budgets = (0.97,)

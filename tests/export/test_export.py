@@ -137,6 +137,7 @@ def test_unrolled_and_routers_only(model, data, finished, prompts, tmp_path):
     )
 
     assert export(export__format="routers").generate(prompts, 3) == lm.generate(prompts, 3)
-    assert (workdir / "export/model.safetensors").stat().st_size < 30_000
+    stored = safetensors.numpy.load_file(workdir / "export/model.safetensors")
+    assert all(name.startswith(exports.ROUTER_PREFIX) for name in stored)
     card = (workdir / "export/README.md").read_text()
     assert "Routing helps" in card and model not in card
