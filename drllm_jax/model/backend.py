@@ -108,7 +108,7 @@ def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Flo
         # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
         y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows, dtype=weight.dtype)).T
     elif len(rows) == 1 and current().one_core and not current().has_bfloat16:
-        # With more cores the padded product wins: inside a `lax.switch`, this loop gets only one.
+        # With two cores this loop still wins on SmolLM2-135M, but loses more to the padded product on 360M.
         y = _folded_product(rows[0], weight)
     else:
         # Widening the weights would cost more than the product. One bfloat16 row has no fast kernel.

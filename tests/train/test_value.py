@@ -47,7 +47,10 @@ def test_out_of_fold_routes_gain_nothing_from_noise():
     assert abs(gains.mean()) < 3 / N**0.5
 
 
-def test_the_stored_mlp_is_the_regression(summaries):
+# The usual ridge spreads a linear signal over the bumps too, which pulls in its extremes.
+@pytest.mark.parametrize(("strength", "tolerance"), [(0.1, 0.01), (1, 0.015)])
+def test_the_stored_mlp_is_the_regression(summaries, monkeypatch, strength, tolerance):
+    monkeypatch.setattr(value, "_RIDGES", strength * value._RIDGES)
     worth = np.full((N, 7), -1.0)
     worth[:, 0], worth[:, MENU.index((1, 1, 0))] = 0, 0.2 * summaries[0, :, 3]
     policy = model(worth, 100 * summaries + 50).policy(price=0.05).at(2)
@@ -55,7 +58,7 @@ def test_the_stored_mlp_is_the_regression(summaries):
         router.router_logits(policy.mlp, jnp.asarray(100 * summaries[2, :, None] + 50), jnp.ones((N, 1), bool))
         + policy.bias
     )
-    np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=0.015)
+    np.testing.assert_allclose(logits[:, 0], 0.2 * summaries[0, :, 3] + 0.05 - value.THRESHOLD, atol=tolerance)
     np.testing.assert_array_equal(logits[:, 1], 0)
 
 
