@@ -1,1 +1,1 @@
-"""One Flax NNX decoder for Llama, Qwen2 and Qwen3, and its routers."""
+"""The definition of a routed model, and loading one."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import pathlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,8 @@ from jaxtyping import Array, Float
 from drllm_jax.errors import InputError
 
 # Up to here, a product on a CPU is bound by reading its weights.
-_FEW_ROWS = 48
-# From here on, a bfloat16 product on a CPU is faster with its weights on the left.
-_SWAP_FROM_ROWS = 12
-# The most slices that XLA fuses into one loop.
-_FUSED_SLICES = 12
-# From this many attention scores for one key head on, all heads' together overflow a CPU's caches.
-_MANY_SCORES = 2**19
+_FEW_ROWS = 64
+_GIB = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +26,20 @@ class Backend:
     has_bfloat16: bool
     # Tokens in one prefill call. A CPU is fastest when a call's activations fit its caches.
     tile: int
-    # An accelerator gets all layers of a decoding step as one program, and runs several steps before the
-    # host reads them. A CPU dispatches cheaply and compiles slowly, so its layers share one small program.
-    fuse_layers: bool
+    # Attention scores that may exist at once.
+    scores: int
+    # What reading the weights adds to a decoding step, in tokens' worth of arithmetic.
+    step_overhead: int
+    # The most decoding steps that run before the host reads their tokens.
     burst: int
     max_rows: int
-    one_core: bool = False
+    has_cudnn: bool = False
 
 
-CPU = Backend(is_cpu=True, has_bfloat16=True, tile=512, fuse_layers=False, burst=1, max_rows=128)
-ACCELERATOR = Backend(is_cpu=False, has_bfloat16=True, tile=8192, fuse_layers=True, burst=8, max_rows=1024)
+CPU = Backend(is_cpu=True, has_bfloat16=False, tile=512, scores=2**21, step_overhead=10, burst=1, max_rows=128)
+ACCELERATOR = Backend(
+    is_cpu=False, has_bfloat16=True, tile=8192, scores=2**27, step_overhead=200, burst=8, max_rows=1024
+)
 
 
 @functools.cache
@@ -48,10 +48,11 @@ def current() -> Backend:
     if device.platform == "cpu":
         info = pathlib.Path("/proc/cpuinfo")
         has_bfloat16 = info.exists() and "bf16" in info.read_text()
-        return dataclasses.replace(CPU, has_bfloat16=has_bfloat16, one_core=psutil.cpu_count(logical=False) == 1)
-    # NVIDIA has bfloat16 from compute capability 8 on; a T4 is 7.5.
+        return dataclasses.replace(CPU, has_bfloat16=True, step_overhead=30) if has_bfloat16 else CPU
+    # NVIDIA has bfloat16, and with it cuDNN's fused attention, from compute capability 8 on; a T4 is 7.5.
     old = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
-    return dataclasses.replace(ACCELERATOR, has_bfloat16=not old)
+    is_nvidia = device.client.platform_version.lower().count("cuda") > 0
+    return dataclasses.replace(ACCELERATOR, has_bfloat16=not old, has_cudnn=is_nvidia and not old)
 
 
 def resolve_dtype(name: str) -> np.dtype:
@@ -63,63 +64,79 @@ def resolve_dtype(name: str) -> np.dtype:
     return jnp.dtype(name)
 
 
-def cache_dtype(weights: np.dtype) -> np.dtype:
+def cache_dtype(dtype: np.dtype) -> np.dtype:
     """To write one bfloat16 column on a CPU, XLA widens the whole cache and narrows it again."""
-    return np.dtype(np.float32) if current().is_cpu else weights
-
-
-def attends_head_by_head(*, scores: int) -> bool:
-    return current().is_cpu and scores >= _MANY_SCORES
+    return np.dtype(np.float32) if current().is_cpu else dtype
 
 
 def device_bytes() -> int:
+    """What JAX may allocate on one device. On a GPU that is its pool, and not the whole card."""
     if current().is_cpu:
         return psutil.virtual_memory().total // jax.local_device_count()
-    return jax.local_devices()[0].memory_stats()["bytes_limit"]
+    # Allocators other than the default one report nothing. No GPU or TPU that this suits has less than a T4.
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 14 * _GIB)
 
 
 def working_bytes(weight_bytes: int) -> int:
     """Memory per device for hidden states and caches, with room left for XLA's temporaries."""
-    return 2**30 if current().is_cpu else (device_bytes() - weight_bytes) // 2
+    free = max(device_bytes() - weight_bytes, 0) // 2
+    return min(free, 2 * _GIB) if current().is_cpu else free
+
+
+def cache_folder() -> pathlib.Path:
+    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache") / "drllm_jax"
 
 
 def enable_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache"
-        jax.config.update("jax_compilation_cache_dir", os.path.join(home, "drllm_jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def einsum(subscripts: str, a: Array, b: Array, *, dtype: DTypeLike | None = None) -> Array:
-    """A product that accumulates in float32. It is formed in `b`'s type if the hardware has that type."""
-    dtype = dtype or (b.dtype if current().has_bfloat16 else jnp.float32)
+def einsum(subscripts: str, a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """A product that accumulates in float32. It is formed in `dtype` if the hardware has that type."""
+    if dtype == jnp.bfloat16 and current().has_bfloat16:
+        return _narrow_einsum(subscripts, a, b)
     # Accelerators would otherwise round float32 operands.
-    precision = "highest" if dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32
-    )
+    return jnp.einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")
 
 
-def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Float[Array, "*tokens out"]:
+def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"], dtype: DTypeLike) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     if not current().is_cpu or len(rows) > _FEW_ROWS:
-        y = einsum("ti,oi->to", rows, weight)
-    elif weight.dtype == jnp.float32 or (len(rows) >= _SWAP_FROM_ROWS and not current().has_bfloat16):
+        y = einsum("ti,oi->to", rows, weight, dtype)
+    elif dtype == jnp.float32:
         # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
-        y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows, dtype=weight.dtype)).T
-    elif len(rows) == 1 and current().one_core and not current().has_bfloat16:
-        # With two cores this loop still wins on SmolLM2-135M, but loses more to the padded product on 360M.
-        y = _folded_product(rows[0], weight)
+        y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows)).T
+    elif len(rows) == 1:
+        # One bfloat16 row has no fast product, but a reduction widens the weights as it reads them.
+        y = jnp.sum(weight.astype(jnp.float32)[None] * rows[:, None], axis=-1)
     else:
-        # Widening the weights would cost more than the product. One bfloat16 row has no fast kernel.
-        padded = jnp.pad(rows, ((0, max(2 - len(rows), 0)), (0, 0)))
-        y = einsum("ti,oi->to", padded, weight, dtype=weight.dtype)[: len(rows)]
+        y = _narrow_einsum("ti,oi->to", rows, weight)  # widening the weights would cost more than the product
     return y.reshape(*x.shape[:-1], -1)
 
 
-def _folded_product(x: Float[Array, " in"], weight: Float[Array, "out in"]) -> Float[Array, " out"]:
-    """A sum of slices is one vectorised loop, which widens the weights as it reads them. A reduction is not."""
-    slices = max(count for count in range(1, _FUSED_SLICES + 1) if count == 1 or len(x) % (32 * count) == 0)
-    parts = zip(jnp.split(weight, slices, axis=1), jnp.split(x, slices), strict=True)
-    folded = functools.reduce(jnp.add, (columns.astype(jnp.float32) * values for columns, values in parts))
-    return folded @ jnp.ones(len(x) // slices)
+def _bfloat16_product(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+# JAX's own rule would multiply a float32 cotangent by widened weights, at a fraction of the speed.
+_narrow_einsum = jax.custom_vjp(_bfloat16_product, nondiff_argnums=(0,))
+
+
+def _narrow_forward(subscripts: str, a: Any, b: Any) -> tuple[Array, Any]:
+    # An operand is kept only if the other one needs a gradient. An empty array remembers that one's type.
+    kept = [(other.value, jnp.zeros(0, one.value.dtype)) if one.perturbed else None for one, other in ((a, b), (b, a))]
+    return _bfloat16_product(subscripts, a.value, b.value), kept
+
+
+def _narrow_backward(subscripts: str, kept: Any, cotangent: Array) -> tuple[Array | None, ...]:
+    left, right, out = subscripts.replace("->", ",").split(",")
+    rules = (f"{out},{right}->{left}", f"{out},{left}->{right}")
+    return tuple(
+        pair and _bfloat16_product(rule, cotangent, pair[0]).astype(pair[1].dtype)
+        for rule, pair in zip(rules, kept, strict=True)
+    )
+
+
+_narrow_einsum.defvjp(_narrow_forward, _narrow_backward, symbolic_zeros=True)

@@ -1,85 +1,70 @@
-"""Fills a decoder from Hugging Face tensors."""
-
-from collections.abc import Callable
+"""Builds a transformer from a checkpoint's tensors, or from their shapes alone."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from drllm_jax.errors import InputError
-from drllm_jax.model.block import Block
-from drllm_jax.model.decoder import Decoder, Vocabulary
-from drllm_jax.model.sharding import sharding
-from drllm_jax.model.source import ROUTER_PREFIX, Source
-from drllm_jax.model.spec import Spec
+from drllm_jax.model.families import Spec
+from drllm_jax.model.sharding import replica_meshes, sharding
+from drllm_jax.model.source import EMBEDDING, HEAD, Source
+from drllm_jax.model.transformer import Transformer
+from drllm_jax.model.weights import Shape, Wanted, Weights
 
-_OUTER = {"embedding": "model.embed_tokens.weight", "norm": "model.norm.weight", "head": "lm_head.weight"}
-_PROJECTIONS = {
-    **{name: f"self_attn.{name}_proj" for name in "qkvo"},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-_LAYER = {
-    **{name: f"{path}.weight" for name, path in _PROJECTIONS.items()},
-    **{f"{name}_bias": f"{path}.bias" for name, path in _PROJECTIONS.items()},
-    "attention_norm": "input_layernorm.weight",
-    "mlp_norm": "post_attention_layernorm.weight",
-    "q_norm": "self_attn.q_norm.weight",
-    "k_norm": "self_attn.k_norm.weight",
-}
+DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": jnp.dtype(jnp.bfloat16)}
 
 
-def tensor_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
+def wanted(spec: Spec) -> list[Wanted]:
+    """Every array of the model."""
+    found: list[Wanted] = []
+
+    def note(array: Wanted) -> jax.ShapeDtypeStruct:
+        found.append(array)
+        return jax.ShapeDtypeStruct(array.shape, np.float32)
+
+    spec.build(Weights(note, replica_meshes(jax.process_count(), 1)[0], np.dtype(np.float32)))
+    return found
+
+
+def tensor_shapes(spec: Spec) -> dict[str, Shape]:
     """Every tensor that the model needs, by its Hugging Face name."""
-    return {_OUTER[name]: shape for name, shape in spec.outer_shapes().items()} | {
-        f"model.layers.{layer}.{_LAYER[name]}": shape
-        for layer in range(spec.num_layers)
-        for name, shape in spec.layer_shapes().items()
-    }
+    return {name: shape for array in wanted(spec) for name, shape in array.tensors.items()}
 
 
-def build(spec: Spec, mesh: Mesh, make: Callable[[str, tuple[int, ...], NamedSharding], jax.Array]) -> Decoder:
-    """A decoder whose weights come from `make(Hugging Face name, shape, sharding)`."""
+def abstract(spec: Spec, dtype: np.dtype, mesh: Mesh, storage: np.dtype | None = None) -> Transformer:
+    """A model without values, for `jax.eval_shape` and for lowering."""
 
-    def weights(shapes: dict[str, tuple[int, ...]], names: dict[str, str], prefix: str = "") -> dict:
-        return {name: make(prefix + names[name], shape, sharding(name, shape, mesh)) for name, shape in shapes.items()}
+    def shaped(array: Wanted) -> jax.ShapeDtypeStruct:
+        kind = (storage or dtype) if array.rule else np.float32
+        return jax.ShapeDtypeStruct(array.shape, kind, sharding=sharding(array.rule, array.shape, mesh))
 
-    blocks = [
-        Block(spec, mesh, weights(spec.layer_shapes(), _LAYER, f"model.layers.{layer}."))
-        for layer in range(spec.num_layers)
-    ]
-    return Decoder(Vocabulary(spec, mesh, weights(spec.outer_shapes(), _OUTER)), blocks)
+    return spec.build(Weights(shaped, mesh, dtype))
 
 
 def check_tensors(source: Source, spec: Spec) -> None:
-    needed = tensor_shapes(spec)
-    # Older checkpoints store RoPE's frequencies, which follow from the config. Exports add routers.
-    found = {
-        name
-        for name in source.tensor_files
-        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(ROUTER_PREFIX)
-    }
-    head, embedding = _OUTER["head"], _OUTER["embedding"]
-    if spec.tied and {head, embedding} <= found:
-        if not np.array_equal(source.tensor(head)[:], source.tensor(embedding)[:]):
-            raise InputError(f"{source.name} sets tie_word_embeddings, but {head} differs from {embedding}")
-        found.remove(head)
-    for problem, names in (("missing", needed.keys() - found), ("unused", found - needed.keys())):
+    needed, found = tensor_shapes(spec), dict(source.tensors)
+    if spec.tied and HEAD in found and not np.array_equal(found.pop(HEAD).open()[:], found[EMBEDDING].open()[:]):
+        # transformers 4 would drop the head, and transformers 5 would use it.
+        raise InputError(f"{source.name} sets tie_word_embeddings, but {HEAD} differs from {EMBEDDING}")
+    for problem, names in (("missing", needed.keys() - found), ("unused", found.keys() - needed)):
         if names:
             raise InputError(f"{source.name} has {len(names)} {problem} tensor(s), such as {min(names)}")
     for name, shape in needed.items():
-        tensor = source.tensor(name)
-        if tuple(tensor.get_shape()) != shape or tensor.get_dtype() not in ("F32", "F16", "BF16"):
+        if found[name].shape != shape or found[name].dtype not in DTYPES:
             raise InputError(
-                f"{name} of {source.name} is {tensor.get_dtype()} {tensor.get_shape()}, "
+                f"{name} of {source.name} is {found[name].dtype} {list(found[name].shape)}, "
                 f"but its config.json needs floats of shape {list(shape)}"
             )
 
 
-def load(source: Source, spec: Spec, dtype: np.dtype, mesh: Mesh) -> Decoder:
-    """Each device's shard is read straight from the file, so the host holds one tensor at a time."""
+def load(source: Source, spec: Spec, dtype: np.dtype, mesh: Mesh, *, widen: bool) -> Transformer:
+    """The host holds one array at a time. Without `widen`, float32 products read 16-bit weights as stored."""
 
-    def read(name: str, shape: tuple[int, ...], placement: NamedSharding) -> jax.Array:
-        tensor = source.tensor(name)
-        return jax.make_array_from_callback(shape, placement, lambda index: tensor[index].astype(dtype, copy=False))
+    def read(array: Wanted) -> jax.Array:
+        whole = array.assemble([source.tensors[name].open()[:] for name in array.tensors])
+        kind = np.float32 if not array.rule else dtype if widen or dtype != np.float32 else whole.dtype
+        placement = sharding(array.rule, array.shape, mesh)
+        return jax.make_array_from_callback(array.shape, placement, lambda at: whole[at].astype(kind, copy=False))
 
-    return build(spec, mesh, read)
+    return spec.build(Weights(read, mesh, dtype))

@@ -1,66 +1,104 @@
-"""How much memory a model needs on each device, and the mesh that follows from it."""
+"""How much memory and arithmetic a model needs, and the mesh that follows from it."""
 
 import dataclasses
 import math
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from drllm_jax.errors import InputError
-from drllm_jax.model import backend, sharding
-from drllm_jax.model.spec import Spec
+from drllm_jax.model import backend, convert, sharding
+from drllm_jax.model.attention import KV, Rows
+from drllm_jax.model.families import Spec
+from drllm_jax.model.layers import Layer, Linear
+from drllm_jax.model.transformer import Transformer
 
 # The largest share of a device that weights may take: for the automatic mesh, and at all.
 _COMFORTABLE, _LIMIT = 0.6, 0.9
 
 
-def weight_bytes(spec: Spec, dtype: np.dtype, model: int) -> int:
-    def count(shapes: dict[str, tuple[int, ...]]) -> int:
-        return sum(
-            math.prod(shape) // (1 if sharding.split_axis(name, shape, model) is None else model)
-            for name, shape in shapes.items()
-        )
-
-    return (count(spec.layer_shapes()) * spec.num_layers + count(spec.outer_shapes())) * dtype.itemsize
-
-
-def state_bytes(spec: Spec) -> int:
-    """Per token of a prefill: a float32 state before a pass and after it."""
-    return 2 * 4 * spec.width
+def weight_bytes(spec: Spec, storage: np.dtype, model: int) -> int:
+    """On each of a replica's `model` devices."""
+    return sum(
+        math.prod(array.shape)
+        * (storage.itemsize if array.rule else 4)
+        // (1 if sharding.split_axis(array.rule, array.shape, model) is None else model)
+        for array in convert.wanted(spec)
+    )
 
 
-def cache_bytes(spec: Spec, dtype: np.dtype, model: int) -> int:
-    """Per token and device: keys and values for two passes of every layer."""
-    return 2 * 2 * spec.num_layers * spec.kv_heads * spec.head_dim * backend.cache_dtype(dtype).itemsize // model
+def active_parameters(module: Any) -> int:
+    """The weights that each token meets, which is half of the operations that it costs."""
+    mixtures = _parts(module, lambda part: hasattr(part, "idle_parameters"))
+    return sum(leaf.size for leaf in jax.tree.leaves(module)) - sum(part.idle_parameters for part in mixtures)
+
+
+def memory_shapes(layer: Layer) -> Any:
+    """What a layer remembers of one token."""
+    width, real = layer.mlp_norm.weight.shape[0], np.ones((1, 1), bool)
+    arguments = (np.ones((1, 1, width), np.float32), Rows(np.zeros((1, 1), np.int32), real, real), np.ones((2, width)))
+    return jax.eval_shape(type(layer).__call__, layer, *arguments)[1]
+
+
+class Footprint(NamedTuple):
+    """Bytes for one pass of the model's most demanding layer, before any split over devices."""
+
+    state: int  # for each token
+    cache: int  # for each token
+    recurrent: int  # for each sequence
+    products: int  # for each token: what training keeps for its backward pass
+
+    @classmethod
+    def of(cls, model: Transformer) -> "Footprint":
+        distinct = {jax.tree.structure(layer): layer for layer in model.layers}
+        return cls(*map(max, zip(*map(cls._of_layer, distinct.values()), strict=True)))
+
+    @classmethod
+    def _of_layer(cls, layer: Layer) -> "Footprint":
+        width = layer.mlp_norm.weight.shape[0]
+        parts = jax.tree.leaves(memory_shapes(layer), is_leaf=lambda part: isinstance(part, KV))
+        cache = sum(2 * p.keys.size * backend.cache_dtype(p.keys.dtype).itemsize for p in parts if isinstance(p, KV))
+        outputs = [part.weight.shape[0] for part in _parts(layer, lambda part: isinstance(part, Linear))]
+        outputs += [part.chosen * width for part in _parts(layer, lambda part: hasattr(part, "chosen"))]
+        recurrent = sum(4 * part.size for part in parts if not isinstance(part, KV))
+        return cls(4 * width, cache, recurrent, 4 * (width + sum(outputs)))
+
+
+def _parts(module: Any, is_wanted: Any) -> list[Any]:
+    return list(filter(is_wanted, jax.tree.leaves(module, is_leaf=is_wanted)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     data: int
     model: int
+    storage: np.dtype  # of the weights
     weight_bytes: int
     device_bytes: int
 
-    @property
-    def fits(self) -> bool:
-        return self.weight_bytes <= _LIMIT * self.device_bytes
-
     def require_fit(self) -> None:
-        if not self.fits:
+        if self.weight_bytes > _LIMIT * self.device_bytes:
             raise InputError(
                 f"the weights need {self.weight_bytes / 2**30:.1f} GiB on each device of a "
-                f"{self.data}x{self.model} mesh, and a device has {self.device_bytes / 2**30:.1f} GiB. "
+                f"{self.data}x{self.model} mesh, and JAX has {self.device_bytes / 2**30:.1f} GiB there. "
                 "Raise mesh.model, set model.dtype=bfloat16, or use a smaller model or a larger device"
+                + ("" if backend.current().is_cpu else "; on a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION sets JAX's share")
             )
 
 
 def plan(spec: Spec, dtype: np.dtype, data: int = 0, model: int = 0) -> Layout:
-    """Fills in each mesh size that is 0. Replicas need no communication, so it makes as many as fit."""
-    available = backend.device_bytes()
+    """Fills in each mesh size that is 0. Replicas need little communication, so it makes as many as fit."""
+    available, storage = backend.device_bytes(), dtype
+    # Widening a 16-bit checkpoint at each product is as exact as doing so once. Only a CPU is slower for it.
+    is_narrow = (spec.config.get("dtype") or spec.config.get("torch_dtype")) in ("bfloat16", "float16")
+    if is_narrow and (not backend.current().is_cpu or weight_bytes(spec, dtype, 1) > _COMFORTABLE * available):
+        storage = jnp.dtype(jnp.bfloat16)
     if not model:
         sizes = sharding.model_axis_sizes()
         sizes = [size for size in sizes if size * data <= jax.device_count()] or sizes
-        roomy = [size for size in sizes if weight_bytes(spec, dtype, size) <= _COMFORTABLE * available]
+        roomy = [size for size in sizes if weight_bytes(spec, storage, size) <= _COMFORTABLE * available]
         model = roomy[0] if roomy and not data else sizes[-1]
     data = data or max(jax.local_device_count() // model, 1) * jax.process_count()
-    return Layout(data, model, weight_bytes(spec, dtype, model), available)
+    return Layout(data, model, storage, weight_bytes(spec, storage, model), available)

@@ -17,12 +17,9 @@ class Rope:
     amplitude: float = 1.0
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], head_dim: int, context: int) -> Self:
-        """Reads both spellings: `rope_theta` with `rope_scaling`, and transformers 5's `rope_parameters`."""
-        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if given.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-            raise InputError("the model's partial_rotary_factor is not supported")
-        theta = given.get("rope_theta", config.get("rope_theta", 10000.0))
+    def from_settings(cls, given: dict[str, Any], head_dim: int, context: int) -> Self:
+        """`given` is spelled like transformers 5's `rope_parameters`."""
+        theta, head_dim = given["rope_theta"], int(head_dim * given.get("partial_rotary_factor", 1))
         original = given.get("original_max_position_embeddings", context)
         base = 1 / np.float32(theta) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
         amplitude = 1.0
@@ -48,8 +45,8 @@ class Rope:
     ) -> Float[Array, "batch tokens heads head_dim"]:
         angles = positions[:, :, None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        a, b, unturned = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, unturned], axis=-1)
 
 
 def _yarn(given: dict[str, Any], factor: float, theta: float, head_dim: int, original: int) -> tuple[np.ndarray, float]:

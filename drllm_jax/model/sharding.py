@@ -3,6 +3,8 @@
 Each row of the mesh is a replica: a whole copy of the model, split over that row's devices.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -12,13 +14,13 @@ from drllm_jax.errors import InputError
 # The axes that may be split over `model`, in order of preference. The first that divides evenly is taken.
 # Arrays that are not named here, or have no such axis, are replicated.
 RULES: dict[str, tuple[int, ...]] = {
-    # Weights, [out, in].
-    **dict.fromkeys(("q", "k", "v", "gate", "up", "embedding", "head"), (0, 1)),
-    **dict.fromkeys(("o", "down"), (1, 0)),
+    # Weights, [..., out, in]. Those that widen the stream split their outputs, and those that end a sublayer
+    # their inputs, so that a sublayer needs one sum over devices.
+    "widening": (-2, -1),
+    "narrowing": (-1, -2),
     # [rows, kv_heads, capacity, head_dim]. With fewer KV heads than devices, the rows or positions split.
     "cache": (1, 0, 2),
     # Activations.
-    "mlp": (-1,),
     "logits": (-1,),
     "residual": (),
 }
@@ -36,6 +38,11 @@ def sharding(name: str, shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
 
 def constrain(name: str, x: jax.Array, mesh: Mesh) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, sharding(name, x.shape, mesh))
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """Copies host arrays to each of a replica's devices."""
+    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 def model_axis_sizes() -> list[int]:

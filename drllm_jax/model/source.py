@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import os
 import pathlib
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that safetensors asks it for)
@@ -17,13 +17,29 @@ from drllm_jax.errors import InputError, first_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-ROUTER_PREFIX = "model.routers."
+ROUTER_PREFIX, GATES_PREFIX = "model.routers.", "model.gates."
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# Where a checkpoint with a vision tower keeps its text model, and what a text-only one calls that.
+_TEXT_PREFIXES = {"model.language_model.": "model.", "language_model.": "", "lm_head.": "lm_head."}
+# RoPE's frequencies follow from the config. `mtp` predicts further tokens, which transformers does not use.
+_NOT_OF_THE_MODEL = re.compile(rf"{ROUTER_PREFIX}|{GATES_PREFIX}|mtp\.|.*rotary_emb\.inv_freq$")
 
 
 class _NoBar(tqdm.tqdm):
     def __init__(self, *arguments: Any, **options: Any):
         options.pop("name", None)  # the hub's own addition
         super().__init__(*arguments, **options | {"disable": True})
+
+
+class Stored(NamedTuple):
+    file: pathlib.Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+    def open(self) -> Any:
+        """A lazy slice. The file is mapped anew each time, so that pages already read leave memory."""
+        return safetensors.safe_open(self.file, "numpy").get_slice(self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +57,13 @@ class Source:
     def folder(self) -> pathlib.Path:
         if self.is_local:
             return pathlib.Path(self.name).expanduser().resolve()
-        return self._download(_SMALL_FILES, self.revision, tqdm_class=_NoBar)
+        try:
+            return self._download(_SMALL_FILES, self.revision, tqdm_class=_NoBar)
+        except InputError:
+            # Offline, what transformers has cached will do, although it lacks files such as the licence.
+            if not (config := self._cached("config.json")):
+                raise
+            return config.parent
 
     def pinned(self) -> dict[str, str]:
         """Arguments for a `Source` that finds the same files later, and from any working directory."""
@@ -59,21 +81,27 @@ class Source:
     def config(self) -> dict[str, Any]:
         return self.read_json("config.json")
 
-    @property
+    @functools.cached_property
     def base_config(self) -> dict[str, Any]:
-        """The stock model's config. A routed export has a `model_type` of its own, and notes the original."""
-        return self.config | self.config.get("drllm", {}).get("base", {})
+        """The stock text model's config. A routed export has a `model_type` of its own, and notes the original."""
+        config = self.config
+        if text := config.get("text_config"):
+            shared = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype", "eos_token_id")
+            tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+            return {name: config[name] for name in shared if name in config} | text | tied
+        return config | config.get("drllm", {}).get("base", {})
 
     @property
     def stop_tokens(self) -> frozenset[int]:
+        """Where transformers' `generate` ends. A generation config replaces the model's whole."""
         name = "generation_config.json"
-        generation = self.read_json(name) if (self.folder / name).exists() else {}
-        ids = generation.get("eos_token_id", self.config.get("eos_token_id"))
+        ids = (self.read_json(name) if (self.folder / name).exists() else self.base_config).get("eos_token_id")
         return frozenset([ids] if isinstance(ids, int) else ids or ())
 
     @functools.cached_property
     def weight_files(self) -> list[pathlib.Path]:
-        sharded = (self.folder / INDEX_FILE).exists()
+        """As in transformers, a single file goes before an index."""
+        sharded = (self.folder / INDEX_FILE).exists() and not (self.folder / SINGLE_FILE).exists()
         names = sorted(set(self.read_json(INDEX_FILE)["weight_map"].values())) if sharded else [SINGLE_FILE]
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and not self.is_local:
@@ -84,30 +112,38 @@ class Source:
         return [self.folder / name for name in names]
 
     @functools.cached_property
-    def tensor_files(self) -> dict[str, pathlib.Path]:
-        files: dict[str, pathlib.Path] = {}
+    def all_tensors(self) -> dict[str, Stored]:
+        found = {}
         for path in self.weight_files:
             try:
                 with safetensors.safe_open(path, "numpy") as opened:
-                    files |= dict.fromkeys(opened.keys(), path)
+                    for name in opened.keys():  # noqa: SIM118
+                        part = opened.get_slice(name)
+                        found[name] = Stored(path, name, tuple(part.get_shape()), part.get_dtype())
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path} is truncated or damaged ({error}); download it again") from None
-        return files
+        return found
 
-    def tensor(self, name: str) -> Any:
-        """A lazy slice. The file is mapped anew each time, so that pages already read leave memory."""
-        return safetensors.safe_open(self.tensor_files[name], "numpy").get_slice(name)
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """The base text model's tensors, by the names that its own checkpoint would give them."""
+        prefixes = _TEXT_PREFIXES if "text_config" in self.config else {"": ""}
+        renamed = {
+            new + name.removeprefix(old): stored
+            for name, stored in self.all_tensors.items()
+            for old, new in prefixes.items()
+            if name.startswith(old)
+        }
+        if HEAD in renamed and EMBEDDING not in renamed:  # a tied model may store either
+            renamed[EMBEDDING] = renamed.pop(HEAD)
+        return {name: stored for name, stored in renamed.items() if not _NOT_OF_THE_MODEL.match(name)}
 
-    def fingerprint(self) -> str:
-        """Tells fine-tunes apart without reading whole files: it hashes eight rows of every base tensor."""
-        digest = hashlib.sha256()
-        for name in sorted(name for name in self.tensor_files if not name.startswith(ROUTER_PREFIX)):
-            tensor = self.tensor(name)
-            rows, *columns = tensor.get_shape()
-            starts = range(0, rows, max(rows // 8, 1))
-            parts = [tensor[row : row + 1] for row in starts] if columns else [tensor[:]]
-            digest.update(name.encode() + b"".join(part.astype("float32").tobytes() for part in parts))
-        return digest.hexdigest()[:32]
+    def _cached(self, name: str) -> pathlib.Path | None:
+        try:
+            path = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision or None)
+        except ValueError:  # not a hub id
+            return None
+        return pathlib.Path(path) if isinstance(path, str) else None
 
     def _download(self, patterns: list[str], revision: str, **options: Any) -> pathlib.Path:
         try:

@@ -22,7 +22,7 @@ def tiles(total: int, largest: int, smallest: int = 32) -> Iterator[tuple[int, i
     """(start, size) pieces that cover `total`. Sizes fall by fours, and only the last piece is padded."""
     start, size = 0, largest
     while start < total:
-        while size // 4 >= smallest and total - start <= size // 2:
+        while size // 4 >= smallest and total - start <= size * 3 // 4:
             size //= 4
         yield start, size
         start += size
@@ -33,6 +33,24 @@ def padded(array: np.ndarray, size: int, value: int = 0) -> np.ndarray:
     result = np.full((size, *array.shape[1:]), value, array.dtype)
     result[: len(array)] = array
     return result
+
+
+def padded_rows(rows: Sequence[Sequence[int]], count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Token rows as a [count, width] array that is padded on the right, and its mask."""
+    mask = np.arange(width) < padded(np.array([len(row) for row in rows]), count)[:, None]
+    tokens = np.zeros((count, width), np.int32)
+    tokens[mask] = [token for row in rows for token in row]
+    return tokens, mask
+
+
+def by_length(lengths: Sequence[int], budget: int) -> Iterator[tuple[list[int], int, int]]:
+    """Batches of like length, of about `budget` padded tokens: their indices, and their padded rows and width."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    while order:
+        width = fine_bucket(lengths[order[0]], 16)
+        count = min(bucket(max(budget // width, 1) + 1) // 2, bucket(len(order), base=4))
+        yield order[:count], count, width
+        order = order[count:]
 
 
 def groups(costs: Sequence[int], budget: int) -> Iterator[slice]:

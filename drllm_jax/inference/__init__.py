@@ -1,1 +1,0 @@
-"""Shared-prefix prefill, scoring, generation and graded rollouts."""

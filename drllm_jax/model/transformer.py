@@ -1,0 +1,159 @@
+"""The routed forward pass. It defines what the engine and the exports must compute."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from drllm_jax import routes as route_ops
+from drllm_jax.errors import InputError
+from drllm_jax.model.attention import Rows
+from drllm_jax.model.layers import Layer, States, Vocabulary
+from drllm_jax.routes import EXECUTE, REPEAT
+from drllm_jax.routing import policy as policies
+from drllm_jax.routing.policy import Plan, Policy
+from drllm_jax.routing.pooling import pool
+
+
+class Output(NamedTuple):
+    logits: Float[Array, "batch tokens vocab"] | None
+    routes: Int[Array, "batch layers"]
+    states: States  # what leaves the last layer, before the final norm
+    # What enters each layer, and last `states`.
+    hidden_states: tuple[States, ...] | None
+    # For each layer, the memory of its first pass and of its second.
+    memories: tuple[tuple[Any, Any], ...] | None
+
+
+class Transformer(nnx.Module):
+    """A frozen decoder, each of whose layers is skipped, executed or repeated for each row."""
+
+    def __init__(self, vocabulary: Vocabulary, layers: Sequence[Layer], policy: Policy | None = None):
+        self.vocabulary, self.layers = vocabulary, nnx.List(layers)
+        self.policy = None if policy is None else nnx.Param(jax.tree.map(jnp.asarray, policy))
+
+    def with_policy(self, policy: Policy | None) -> "Transformer":
+        """Shares this model's weights."""
+        return Transformer(self.vocabulary, list(self.layers), policy)
+
+    def __call__(
+        self,
+        tokens: Int[ArrayLike, "batch tokens"],
+        mask: ArrayLike | None = None,
+        routes: Any = None,
+        *,
+        gates: Float[ArrayLike, "*#batch layers 2 width"] | None = None,
+        prompt_lengths: Int[ArrayLike, " batch"] | None = None,
+        logits: bool = True,
+        hidden_states: bool = False,
+        memories: bool = False,
+    ) -> Output:
+        """
+        Args:
+            mask: 0 for padding, on either side.
+            routes: counts for each layer, or for each row and layer. They replace the whole policy.
+            gates: what to scale each attention's and each MLP's output by, instead of the policy's gates.
+            prompt_lengths: how many of a row's unpadded tokens the policy may see. Default: all.
+            logits, hidden_states, memories: what to return.
+        """
+        tokens = jnp.asarray(tokens)
+        rows = _rows(tokens, mask, prompt_lengths)
+        x = self.vocabulary.embed(tokens)
+        batch, depth = len(x), len(self.layers)
+        policy = self.policy.get_value() if self.policy is not None and routes is None else None
+        chosen, scales = _counts(routes, batch, depth), jnp.ones((depth, 2, x.shape[-1]))
+        if policy:
+            state = policies.start(policy, pool(x, tokens, rows.positions, rows.prompt, policy.windows))
+            chosen, scales = state.route, policy.scales(state.profile, x.shape[-1])
+        scales = jnp.broadcast_to(scales if gates is None else jnp.asarray(gates), (batch, depth, 2, x.shape[-1]))
+
+        entering, remembered = [], []
+        for index, layer in enumerate(self.layers):
+            if policy and policy.routers:
+                pooled = pool(x, tokens, rows.positions, rows.prompt, policy.windows)
+                state = policies.step(policy, index, state, pooled)
+                chosen = state.route
+            entering += [x] * hidden_states
+            x, memory = routed_layer(layer, x, rows, chosen[:, index], scales[:, index], remember=memories)
+            remembered.append(memory)
+        return Output(
+            _logits(self.vocabulary, x) if logits else None,
+            chosen,
+            x,
+            (*entering, x) if hidden_states else None,
+            tuple(remembered) if memories else None,
+        )
+
+    def plans(self, tokens: Int[Array, "batch tokens"], mask: Array) -> list[Plan]:
+        """What the policy decides for each row, on the host."""
+        assert self.policy is not None
+        policy, rows = self.policy.get_value(), _rows(tokens, mask, None)
+        if policy.routers:
+            return [Plan(tuple(route)) for route in self(tokens, mask, logits=False).routes.tolist()]
+        state = policies.start(policy, pool(self.vocabulary.embed(tokens), tokens, rows.positions, rows.prompt, 1))
+        return policy.plans(state.profile.tolist())
+
+
+@functools.partial(jax.jit, static_argnames="remember")
+def routed_layer(
+    layer: Layer,
+    x: States,
+    rows: Rows,
+    counts: Int[Array, " batch"],
+    gates: Float[Array, "batch 2 width"],
+    remember: bool,
+) -> tuple[States, tuple[Any, Any]]:
+    """Skips, executes or repeats one layer, row by row.
+
+    `lax.switch` saves work only on a scalar index, since under `vmap` it runs every branch. So it follows the
+    batch's largest count, and rows that need less keep their states.
+    """
+
+    def run(x: States, count: int) -> tuple[States, Any]:
+        y, memory = layer(x, rows, gates)
+        return jnp.where(counts[:, None, None] >= count, y, x), memory if remember else None
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: run(x, EXECUTE)[1]))
+
+    def skip() -> tuple[States, tuple[Any, Any]]:
+        return x, (blank, blank)
+
+    def execute() -> tuple[States, tuple[Any, Any]]:
+        y, first = run(x, EXECUTE)
+        return y, (first, blank)
+
+    def repeat() -> tuple[States, tuple[Any, Any]]:
+        y, first = run(x, EXECUTE)
+        y, second = run(y, REPEAT)
+        return y, (first, second)
+
+    return jax.lax.switch(counts.max(), (skip, execute, repeat))
+
+
+_logits = jax.jit(Vocabulary.logits)
+
+
+def _rows(tokens: Array, mask: ArrayLike | None, prompt_lengths: ArrayLike | None) -> Rows:
+    real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
+    if tokens.ndim != 2 or real.shape != tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"tokens must be integers of shape [batch, tokens], like any mask, not {tokens.shape}")
+    positions = jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0)
+    prompt = real if prompt_lengths is None else real & (positions < jnp.asarray(prompt_lengths).reshape(-1, 1))
+    return Rows(positions, real, prompt)
+
+
+def _counts(routes: Any, batch: int, depth: int) -> Int[Array, "batch layers"]:
+    if routes is None:
+        routes = route_ops.dense(depth)
+    elif not any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(routes)):
+        routes = routes.tolist() if hasattr(routes, "tolist") else routes
+        is_one = isinstance(routes, str) or all(isinstance(count, int) for count in routes)
+        routes = [route_ops.parse(route, depth) for route in ([routes] if is_one else routes)]
+    counts = jnp.asarray(routes, jnp.int32)
+    if counts.shape not in ((depth,), (1, depth), (batch, depth)):
+        raise InputError(f"routes must have the shape [{batch}, {depth}] or [{depth}], not {list(counts.shape)}")
+    return jnp.broadcast_to(counts, (batch, depth))

@@ -1,1 +1,0 @@
-"""Fitting routers to what the search found."""
