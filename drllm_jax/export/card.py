@@ -1,50 +1,74 @@
-"""An export's model card."""
+"""An export's model card. Whatever figure it gives is one of the folder that it lies in."""
 
 import html
 import json
 import pathlib
+import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 from drllm_jax import routes
-from drllm_jax.evaluate import metrics
-from drllm_jax.evaluate.shipped import Selection
-from drllm_jax.routes import Route
+from drllm_jax.evaluate import metrics, names, tables, terminal
+from drllm_jax.export.snippets import snippet
+from drllm_jax.routing.policy import Plan
 
-_LOADING = {
-    "routed": "from transformers import AutoModelForCausalLM\n"
-    "model = AutoModelForCausalLM.from_pretrained(FOLDER, trust_remote_code=True)",
-    "routers": "from drllm_jax import RoutedLM\nlm = RoutedLM.from_pretrained(FOLDER)  # fetches the base model",
-    "unrolled": "from transformers import AutoModelForCausalLM\nmodel = AutoModelForCausalLM.from_pretrained(FOLDER)",
-}
+_CREDIT = "Made with drllm_jax, after Heakl et al. (arXiv 2510.12773). The base model's licence applies."
 
 
-def write(selection: Selection, summary: dict[str, Any] | None, kind: str, route: Route | None) -> str:
-    """`route` is that of an unrolled export."""
-    on_hub, name = bool(selection.model["revision"]), selection.model["name"]
-    name = name if on_hub else pathlib.Path(name).name
+def write(
+    notes: Mapping[str, Any], model: Mapping[str, str], kind: str, *, plan: Plan | None, reason: str, results: str
+) -> str:
+    """`notes` are the manifest's, and `plan` is that of a stock export."""
+    on_hub = bool(model["revision"])
+    name = model["name"] if on_hub else pathlib.Path(model["name"]).name
     metadata = ["library_name: transformers", "tags: [drllm]", *[f"base_model: {json.dumps(name)}"] * on_hub]
-    about = selection.reason
-    if route is not None:
-        about = (
-            f"A stock model with the route `{routes.to_digits(route)}` ({routes.describe(route)}) built in. It has "
-            "no routers and no fallback. The results below are those of the run that it came from."
-        )
-    results = "The run was not evaluated."
-    if summary:
-        table = metrics.table(metrics.HEADERS, metrics.rows(summary["pooled"]))
-        results = f"{summary['verdict']}\n\n{table}\n\n\\{metrics.CEILING_NOTE}"
-    prompts = json.dumps(selection.prompts, indent=1, ensure_ascii=False)
     sections = [
         "---\n" + "\n".join(metadata) + "\n---",
         f"# {html.escape(name)} with Dr.LLM layer routing",
-        f"Made with drllm_jax, after Heakl et al. (arXiv 2510.12773). The base model's licence applies. {about}",
-        f"## Use\n\n{_code(_LOADING[kind])}",
+        f"{_CREDIT} {reason}".strip(),
+        *([_stock(plan)] if plan else []),
+        f"## Use\n\n{_code(snippet('.', kind, notes['prompts']))}",
+        'Run it in this folder, or replace `"."` with the folder\'s path or hub name.',
         f"## Results\n\n{results}",
-        f"## Prompts\n\nThe run asked its questions like this:\n\n{_code(prompts)}",
+        "## Prompts\n\nThe run asked its questions like this. `drllm.json` holds the same for programs.",
+        *(_task(task, asked) for task, asked in notes["tasks"].items()),
     ]
     return "\n\n".join(sections) + "\n"
 
 
+def results(summary: Mapping[str, Any] | None, in_float32: metrics.Figures | None, dtype: str) -> str:
+    """`summary` is the run's, in `dtype`, if it holds for this folder. `in_float32` was measured for the folder."""
+    parts = []
+    if in_float32:
+        measure, unit = ("a perplexity", "passages") if tables.is_text(in_float32) else ("an accuracy", "questions")
+        parts.append(
+            f"In float32, as loaded above, this folder has {measure} of {tables.score(in_float32)} on the run's "
+            f"{in_float32['n']} test {unit}."
+        )
+        if summary:
+            parts[0] += f" The run below computed in {dtype}, and measured {tables.score(summary['pooled']['routed'])}."
+    elif summary and dtype != "float32":
+        parts.append(f"The run computed in {dtype}. Float32 did not fit its devices, and can differ in close cases.")
+    if summary:
+        parts += [summary["verdict"], terminal.results_table(summary["pooled"])]
+        parts += [f"\\{tables.CEILING_NOTE}"] * (names.CEILING in summary["pooled"])
+    return "\n\n".join(parts) or "This folder's model was not evaluated on the run's test questions."
+
+
+def _stock(plan: Plan) -> str:
+    gates = " and its gates" * (plan.scales is not None)
+    return (
+        f"A stock model of {sum(plan.route)} layers, with the route `{routes.to_digits(plan.route)}` "
+        f"({routes.describe(plan.route)}){gates} built in. It has no fallback, so it is for its task alone."
+    )
+
+
+def _task(name: str, asked: Mapping[str, Any]) -> str:
+    prompt = asked["prompt"].format(question="{question}", choices="{choices}")
+    labels = f"\n\nIts labels:\n\n{_code(', '.join(asked['labels']))}" if "labels" in asked else ""
+    return f"### {html.escape(name)}\n\n{_code(prompt)}{labels}"
+
+
 def _code(text: str) -> str:
     """Indented, which unlike a fence no text can break out of."""
-    return "\n".join(f"    {line}" for line in text.splitlines())
+    return textwrap.indent(text.rstrip("\n"), "    ")
