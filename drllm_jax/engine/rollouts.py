@@ -17,7 +17,7 @@ from drllm_jax.routes import Route
 from drllm_jax.routing.policy import Plan, Policy
 from drllm_jax.tasks.graders import Verdict
 from drllm_jax.tasks.prompts import Question
-from drllm_jax.tasks.task import LETTERS
+from drllm_jax.tasks.task import letter
 from drllm_jax.tasks.tokenizer import Tokenizer, Tokens
 
 Pair = tuple[Question, Plan | Policy]
@@ -157,9 +157,9 @@ def _rollout(plan: Plan, verdict: Verdict, scores: Sequence[scoring.Score]) -> R
 
 def _right_options(question: Question) -> list[int]:
     """The gold option, the other accepted ones, and any that reads the same as one of those."""
-    names = LETTERS if question.style.kind == "choices" else question.options
     options = question.continuations
-    right = {tokens for name, tokens in zip(names, options, strict=False) if name in question.example.accepted}
+    names = question.style.labels or map(letter, range(len(options)))
+    right = {tokens for name, tokens in zip(names, options, strict=True) if name in question.example.accepted}
     right.add(options[question.gold])
     return [index for index, tokens in enumerate(options) if tokens in right]
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from drllm_jax import routes
+from drllm_jax.engine.rollouts import Rollout
 from drllm_jax.errors import InputError
-from drllm_jax.inference.rollouts import Rollout
 from drllm_jax.routes import Route
 from drllm_jax.tasks.prompts import Question
 
@@ -42,16 +42,18 @@ class Findings:
     """One row for each question. The columns are the routes that questions have in common, dense first."""
 
     questions: Sequence[Question]
-    labels: list[Route | None]
-    screened: np.ndarray  # these questions helped to choose the routes, so they are no evidence for them
-    menu: list[Route]
+    labels: list[Route | None]  # each question's `best_route`
+    screened: np.ndarray  # these questions, or their twins, helped to choose the routes, so are no evidence for them
+    menu: list[Route]  # of the columns
     correct: np.ndarray  # NaN where a route was not run
-    worth: np.ndarray
+    worth: np.ndarray  # likewise; `Rollout.worth`
     rollouts: int
 
     @classmethod
     def gather(cls, questions: Sequence[Question], read: Callable[[], Iterable[dict[str, Any]]]) -> Self:
         counts = collections.Counter(rollout["route"] for row in read() for rollout in row["rollouts"])
+        if not counts:
+            raise InputError("labels.jsonl is empty; run the search stage again")
         start = routes.dense(len(next(iter(counts))))
         singles = [start, *routes.one_edit_routes(len(start))]
         common = [routes.parse(digits) for digits, count in counts.items() if count >= max(len(questions) / 2, 8)]
@@ -71,6 +73,8 @@ class Findings:
                     correct[row, column], worth[row, column] = rollout.correct, rollout.worth
         if index:
             raise InputError(f"labels.jsonl lacks {len(index)} questions; run the search stage again")
+        seen = {question.identity for question, was_screened in zip(questions, screened, strict=True) if was_screened}
+        screened = np.array([question.identity in seen for question in questions], bool)
         return cls(questions, labels, screened, menu, correct, worth, counts.total())
 
     @property

@@ -6,8 +6,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from drllm_jax import routes
-from drllm_jax.inference.rollouts import Rollout
+from drllm_jax.engine.core import Engine
+from drllm_jax.engine.rollouts import Rollout, roll_out
 from drllm_jax.routes import Route
+from drllm_jax.routing.policy import Plan
+from drllm_jax.tasks.prompts import Question
+from drllm_jax.tasks.tokenizer import Tokenizer
 
 # Chosen by the mean alone, since a depth budget needs skips that do little harm even if they never help.
 _MILD_SKIPS = 3
@@ -15,16 +19,12 @@ _MILD_SKIPS = 3
 _HARM = 0.5
 
 
-class Sweep:
-    def __init__(self, menu: Sequence[Route]):
-        self._menu = list(menu)
-
-    def propose(self) -> list[Route]:
-        menu, self._menu = self._menu, []
-        return menu
-
-    def observe(self, correct: dict[Route, bool]) -> None:
-        pass
+def search(
+    engine: Engine, tokenizer: Tokenizer, questions: Sequence[Question], tried: Sequence[Route]
+) -> dict[Question, list[Rollout]]:
+    """Each question's rollouts, in the order of `tried`."""
+    found = iter(roll_out(engine, tokenizer, list(itertools.product(questions, map(Plan, tried)))))
+    return {question: list(itertools.islice(found, len(tried))) for question in questions}
 
 
 class Screening:
@@ -42,6 +42,7 @@ class Screening:
 
     @property
     def menu(self) -> list[Route]:
+        """The routes to run next, the dense one first."""
         return [self._dense, *sorted(self._alive)]
 
     def narrow(self, searched: Iterable[Sequence[Rollout]], keep: int) -> None:

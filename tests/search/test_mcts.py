@@ -1,13 +1,14 @@
 import pytest
 
 from drllm_jax import routes
-from drllm_jax.search.mcts import MCTS
+from drllm_jax.search.mcts import MCTS, Node, ucb
 
 DENSE = routes.dense(28)
+PAPER = {"simulations": 50, "exploration": 1.8, "length_penalty": 3.0, "random_child": 0.1}
 
 
-def search(is_correct=lambda _: False, seed="a", **options):
-    tree, waves = MCTS(28, seed=seed, **options), []
+def search(is_correct=lambda _: False, seed="a", layers=28, **options):
+    tree, waves = MCTS(layers, seed=seed, **PAPER | options), []
     while wave := tree.propose():
         waves.append(wave)
         tree.observe({route: is_correct(route) for route in wave})
@@ -18,6 +19,47 @@ def nodes(node, depth=0):
     yield node, depth
     for child in node.children:
         yield from nodes(child, depth + 1)
+
+
+def test_the_score_is_the_papers():
+    # 3/4 + 1.8 * sqrt(ln(20) / 4) - 3 * 5/4
+    node = Node((1, 2, 1, 1), visits=4, reward=3.0)
+    assert ucb(node, 20, exploration=1.8, length_penalty=3.0) == pytest.approx(0.75 + 1.557737 - 3.75)
+
+
+# Each node's route, its reward and its visits.
+TREE = """
+11111 8/17
+  11011 1/4
+    11001 0/2
+      11002 0/1
+    11012 1/1
+  11110 3/4
+    12110 2/2
+      12210 1/1
+    11120 1/1
+  21111 2/2
+    21101 1/1
+  11112 1/2
+    11002 0/1
+  00111 0/3
+    00101 0/1
+    00110 0/1
+  11001 0/1
+"""
+
+
+def test_a_whole_tree():
+    def is_correct(route):
+        return sum(route) >= 5
+
+    tree, waves, _ = search(is_correct, layers=5, simulations=16)
+    found = [f"{'  ' * depth}{routes.to_digits(n.route)} {n.reward:.0f}/{n.visits}" for n, depth in nodes(tree.root)]
+    assert found == TREE.strip().splitlines() and list(map(len, waves)) == [11, 4]
+    for node, _ in nodes(tree.root):
+        assert node.visits == 1 + sum(child.visits for child in node.children)
+        assert node.reward == is_correct(node.route) + sum(child.reward for child in node.children)
+        assert all(child.route in routes.moves(node.route) for child in node.children)
 
 
 @pytest.mark.parametrize("seed", "abc")

@@ -1,6 +1,5 @@
 from drllm_jax import routes
-from drllm_jax.inference.rollouts import Rollout
-from drllm_jax.search.labels import best_route
+from drllm_jax.engine.rollouts import Rollout
 from drllm_jax.search.sweep import Screening
 from drllm_jax.tasks.graders import Verdict
 
@@ -21,11 +20,3 @@ def test_screening_keeps_what_helps_and_what_is_mild():
         start = end
     assert len(menus[0]) == 41 and any(len(routes.edits(route)) == 2 for route in menus[-1])
     assert len(screening.menu) == 5 and {DENSE, helpful, mild} <= set(screening.menu)
-
-
-def test_the_label_is_the_shortest_correct_route():
-    verdicts = {"1111": "correct", "1021": "correct", "0011": "wrong"}
-    rollouts = [Rollout(routes.parse(digits), Verdict(verdict)) for digits, verdict in verdicts.items()]
-    assert best_route(rollouts) == (1, 1, 1, 1)
-    assert best_route([*rollouts, Rollout((1, 1, 0, 1), Verdict.CORRECT)]) == (1, 1, 0, 1)
-    assert best_route(rollouts[2:]) is None
