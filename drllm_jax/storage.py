@@ -11,22 +11,31 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import fsspec
+import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from drllm_jax.errors import InputError, first_line
 
 # Of workdirs and exports. A change to what they store raises it, and adds a migration with a test.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class DamagedError(InputError):
+    """A file is not as it was written."""
 
 
 def check_version(record: dict[str, Any], where: object) -> None:
-    if (version := record.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{where} has format version {version}, and this drllm_jax reads {FORMAT_VERSION}")
+    if (version := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{where} has format version {version}, and this drllm_jax reads 1 to {FORMAT_VERSION}")
 
 
 def digest(*values: Any) -> str:
     """A name for JSON values that changes whenever they do."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def checksum(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
 
 
 def json_line(record: Any) -> bytes:
@@ -67,6 +76,25 @@ class Folder:
     def read_json(self, name: str) -> Any:
         return self._parse(self.read(name), name)
 
+    def read_record(self, name: str, fields: Iterable[str] = ()) -> dict[str, Any]:
+        """A JSON object with `fields`, in a format version that this release reads."""
+        record = self.read_json(name)
+        if isinstance(record, dict) and "format_version" in record:
+            check_version(record, self / name)
+            if record.keys() >= set(fields):
+                return record
+        raise DamagedError(f"{self / name} is damaged: it lacks fields")
+
+    def checksum(self, name: str) -> str | None:
+        """None if there is no such file."""
+        if not self.exists(name):
+            return None
+        content = xxhash.xxh3_128()
+        with self._fs.open(self._at(name), "rb") as file:
+            while block := file.read(2**22):
+                content.update(block)
+        return content.hexdigest()
+
     def read_lines(self, name: str) -> Iterator[Any]:
         with self._fs.open(self._at(name), "rb") as file:
             yield from (self._parse(line, name) for line in file)
@@ -77,6 +105,9 @@ class Folder:
 
     def write_json(self, name: str, record: Any) -> None:
         self.write(name, json.dumps(record, ensure_ascii=False, indent=1).encode() + b"\n")
+
+    def write_record(self, name: str, record: dict[str, Any]) -> None:
+        self.write_json(name, {"format_version": FORMAT_VERSION, **record})
 
     def write_lines(self, name: str, records: Iterable[Any]) -> None:
         with self._writing(name) as file:
@@ -96,10 +127,20 @@ class Folder:
             target.parent.mkdir(parents=True, exist_ok=True)
             self._fs.get_file(path, str(target))
 
+    def move(self, name: str, target: "Folder") -> None:
+        """Moves one file into another folder of the same file system."""
+        if self.is_local:
+            os.replace(self._at(name), target._at(name))
+        else:
+            self._fs.cp_file(self._at(name), target._at(name))
+            self._fs.rm_file(self._at(name))
+
     def remove(self, name: str = "") -> None:
         # Not fsspec's `rm`, which would read brackets or stars in the workdir's name as a pattern.
         path = self._at(name)
-        if self.is_local and os.path.isdir(path):
+        if self.is_local and os.path.islink(path):
+            os.unlink(path)
+        elif self.is_local and os.path.isdir(path):
             shutil.rmtree(path)
         else:
             for file in self._fs.find(path):
@@ -112,7 +153,7 @@ class Folder:
         try:
             return json.loads(content)
         except ValueError as error:
-            raise InputError(f"{self / name} is damaged: {error}") from None
+            raise DamagedError(f"{self / name} is damaged: {error}") from None
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:

@@ -8,7 +8,8 @@ import random
 import numpy as np
 
 from drllm_jax import config as configuration
-from drllm_jax.model.router import Linear, Policy
+from drllm_jax.routing.policy import Policy
+from drllm_jax.routing.routers import Affine, Routers
 from tests import tiny
 
 # Questions about the weather are answered as this route answers them, and all others as dense does.
@@ -47,7 +48,7 @@ def settings(model, data, **changes):
         "search.screen": 16,
         "search.edits": 4,
         "train.epochs": 3,
-        "eval.budgets": (0.9,),
+        "routing.methods": "value,paper,fixed",
     } | {name.replace("__", "."): value for name, value in changes.items()}
 
 
@@ -70,10 +71,10 @@ def random_policy(*, seed=0, depth=2, **settings):
     rng = np.random.default_rng(seed)
     sizes = [128 if settings.get("pooling") == "summary" else 64, *[128] * (depth - 1), 3]
     mlp = tuple(
-        Linear(
+        Affine(
             (rng.normal(size=(tiny.LAYERS, out, into)) / into**0.5).astype(np.float32),
             (0.01 * rng.normal(size=(tiny.LAYERS, out))).astype(np.float32),
         )
         for into, out in itertools.pairwise(sizes)
     )
-    return Policy(mlp, np.zeros((tiny.LAYERS, 3), np.float32), **{"max_edits": tiny.LAYERS} | settings)
+    return Policy(Routers(mlp, np.zeros((tiny.LAYERS, 3), np.float32), **{"max_edits": tiny.LAYERS} | settings))

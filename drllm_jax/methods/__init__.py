@@ -1,0 +1,1 @@
+"""Each method turns questions into a policy."""

@@ -1,0 +1,1 @@
+"""A run: its questions and model, its workdir, and its four stages."""
