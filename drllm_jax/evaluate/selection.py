@@ -1,83 +1,125 @@
 """Which candidate to ship. Test questions have no part in it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from drllm_jax.evaluate import trials
-from drllm_jax.evaluate.candidates import Candidates
-from drllm_jax.evaluate.shipped import NAMES
-from drllm_jax.model.router import Policy
-from drllm_jax.routes import Route
-from drllm_jax.statistics import Paired
+from drllm_jax import routes
+from drllm_jax.engine.rollouts import Rollout
+from drllm_jax.errors import InputError
+from drllm_jax.evaluate import metrics, names
+from drllm_jax.routing.policy import Plan, Policy
+from drllm_jax.statistics import RISK, Paired, PairedText
+from drllm_jax.store import trials
+from drllm_jax.store.chunks import Store
 from drllm_jax.tasks.prompts import Question
-from drllm_jax.train import domain
+
+_UNTRAINED = ("shortgpt", "early_exit")
 
 
-class Tried(NamedTuple):
-    policy: Policy
-    gain: Paired  # over dense
-    mean_layers: float  # on validation questions
-
-    def to_json(self) -> dict[str, Any]:
-        gain = self.gain
-        figures = {"delta": gain.delta, "lower_bound": gain.lower_bound, "passes": gain.is_gain}
-        return vars(gain) | figures | {"mean_layers": self.mean_layers}
-
-
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     name: str
     policy: Policy
     reason: str
-    tried: dict[str, Tried]
+    evidence: dict[str, dict[str, Any]]
 
 
-def validate(candidates: Candidates, policies: Mapping[str, Policy], questions: Sequence[Question]) -> dict[str, Tried]:
-    found = trials.run(candidates.store, questions, {"dense": candidates.dense, **policies}, title="validate")
-    before = [rollout.correct for rollout in found["dense"]]
-    return {
-        name: Tried(
-            policy,
-            Paired.of(before, (rollout.correct for rollout in found[name])),
-            float(np.mean([sum(rollout.route) for rollout in found[name]])),
-        )
-        for name, policy in policies.items()
-    }
+class Trial(NamedTuple):
+    """How one candidate did against dense."""
+
+    gain: Paired | PairedText  # on all of its held-out questions
+    validation_gain: float  # on those that every candidate answered
+    mean_layers: float
+    depth: float  # of a prompt that does not fall back
 
 
-def searched_gain(candidates: Candidates, chosen: Sequence[Route]) -> Paired:
-    """The gain of one route for each searched question. Only routes that the search lacks are run."""
-    findings = candidates.findings
-    columns = {route: column for column, route in enumerate(findings.menu)}
-    rows = np.flatnonzero(~findings.screened)
-    after = findings.correct[rows, [columns[chosen[row]] for row in rows.tolist()]]
-    missing = {findings.questions[row]: chosen[row] for row in rows[np.isnan(after)]}
-    found = trials.run(candidates.store, list(missing), {"chosen": missing}, title="cross-validate")
-    after[np.isnan(after)] = [rollout.correct for rollout in found["chosen"]]
-    return Paired.of(findings.correct[rows, 0], after)
+def choose(
+    store: Store,
+    candidates: Mapping[str, Policy],
+    questions: Sequence[Question],
+    *,
+    held_out: Mapping[str, Paired | None],
+    ship: str = "auto",
+    budget: float | None = None,
+    tolerance: float | None = None,
+) -> Decision:
+    """Runs the candidates beside dense, and applies `rule`.
 
-
-def choose(candidates: Candidates, policies: Mapping[str, Policy], validation: Sequence[Question], ship: str) -> Choice:
-    """Ships the best candidate whose gain's one-sided 95% bound is above zero, or else dense.
-
-    A validation set alone has too little power, so the searched questions join it, each routed out of fold.
+    Args:
+        questions: validation questions that nothing was fitted or stopped on.
+        held_out: more evidence for some candidates, from other questions.
     """
-    guarded = {name: domain.guard(policy, candidates.domain) for name, policy in policies.items()}
-    if ship == "paper":  # as published
-        guarded["paper"] = policies["paper"]
-    tried = validate(candidates, guarded, validation)
-    for name, chosen in candidates.out_of_fold().items():
-        tried[name] = tried[name]._replace(gain=tried[name].gain + searched_gain(candidates, chosen))
+    spec, questions = store.replicas.spec, metrics.distinct(questions)
+    dense = routes.dense(spec.num_layers)
+    found = trials.run(store, questions, {"dense": Plan(dense), **candidates}, title="validate")
+    tried = {
+        name: _trial(policy, questions, found["dense"], found[name], held_out.get(name))
+        for name, policy in candidates.items()
+    }
+    if ship == "auto":
+        unit = "% of dense's perplexity" if metrics.is_text(questions) else " points of dense"
+        name, why = rule(tried, len(dense), budget=budget, tolerance=tolerance, unit=unit)
+    else:
+        name, why = ship, "routing.ship asks for it"
+    reason = f"Ships {names.phrase(name)}: {why}."
+    if name != "dense" and (chance := metrics.at_chance(questions, found[name])) is not None:
+        reason += f" On validation questions it is at chance: not clearly above the {chance:.0%} that guessing gets."
+    evidence = {name: _record(trial, RISK / len(tried)) for name, trial in tried.items()}
+    return Decision(name, Policy.fixed(dense, spec.width) if name == "dense" else candidates[name], reason, evidence)
 
-    passing = [name for name in tried if tried[name].gain.is_gain]
-    if ship == "auto" and not passing:
-        reason = "Ships the dense model: no candidate's gain is clearly above zero."
-        return Choice("dense", Policy.fixed(candidates.dense, candidates.width), reason, tried)
-    name = max(passing, key=lambda name: tried[name].gain.lower_bound) if ship == "auto" else ship
-    gain = tried[name].gain
-    reason = (
-        f"Ships {NAMES[name]}{'' if ship == 'auto' else ', as routing.ship asks'}: {100 * gain.delta:+.1f} points "
-        f"on {gain.n} held-out questions (one-sided 95% bound {100 * gain.lower_bound:+.1f})."
-    )
-    return Choice(name, tried[name].policy, reason, tried)
+
+def rule(
+    tried: Mapping[str, Trial],
+    layers: int,
+    *,
+    budget: float | None = None,
+    tolerance: float | None = None,
+    unit: str = " points of dense",
+) -> tuple[str, str]:
+    """What ships, and why. The reason quotes no gain, as a winner's is flattered by the questions that chose it."""
+    risk = RISK / max(len(tried), 1)  # Bonferroni: all the bounds hold together
+    confidence = "with 95% confidence" + f" over all {len(tried)} candidates" * (len(tried) > 1)
+    allowed = {name: trial for name, trial in tried.items() if budget is None or trial.depth <= budget * layers + 1e-9}
+    bounds = {name: trial.gain.lower_bound(risk) for name, trial in allowed.items()}
+
+    if tolerance is not None:
+        near = [name for name in allowed if allowed[name].depth < layers and bounds[name] >= -tolerance / 100]
+        if near:
+            cheapest = min(near, key=lambda name: (allowed[name].depth, -bounds[name]))
+            return cheapest, f"it is the cheapest candidate within {tolerance:g}{unit}, {confidence}"
+    missed = "" if tolerance is None else f"nothing cheaper is shown to be within {tolerance:g}{unit}, and "
+
+    if budget is not None and budget < 1:
+        if not allowed:
+            raise InputError(f"no candidate runs within routing.budget={budget:g}; add gates to routing.methods")
+        # Pruning competes on the same questions, so nothing ships that it beats there.
+        best = max(allowed, key=lambda name: (allowed[name].validation_gain, name not in _UNTRAINED))
+        return best, f"{missed}it did best on validation questions within the budget of {100 * budget:g}% of the layers"
+
+    if passing := [name for name in allowed if allowed[name].gain.shows_gain(risk)]:
+        return max(
+            passing, key=bounds.__getitem__
+        ), f"{missed}its gain on held-out questions is above zero, {confidence}"
+    return "dense", f"{missed}no candidate's gain is clearly above zero"
+
+
+def depth(policy: Policy, mean_layers: float) -> float:
+    """The layers that a policy gives a prompt of its task. Only routers need measuring for that."""
+    if policy.gates:
+        return float(policy.gates.routes.sum(axis=1).max())
+    return sum(plan.route) if (plan := policy.only_plan) else mean_layers
+
+
+def _trial(
+    policy: Policy, questions: Sequence[Question], dense: list[Rollout], routed: list[Rollout], more: Paired | None
+) -> Trial:
+    gain, layers = metrics.paired(questions, dense, routed), metrics.mean_layers(routed)
+    total = gain + more if more and isinstance(gain, Paired) else gain
+    return Trial(total, gain.delta, layers, depth(policy, layers))
+
+
+def _record(trial: Trial, risk: float) -> dict[str, Any]:
+    gain = trial.gain
+    counts = dataclasses.asdict(gain) if isinstance(gain, Paired) else {"n": gain.n, "measure": "perplexity"}
+    figures = {"delta": gain.delta, "lower_bound": gain.lower_bound(risk), "passes": gain.shows_gain(risk)}
+    return counts | figures | {"mean_layers": trial.mean_layers}
