@@ -11,8 +11,8 @@ RANKED = Style("Question: {question}\nAnswer:", grader=None)
 def lettered(chat: bool) -> Style:
     if chat:
         template = "{question}\n{choices}\nReply with the letter of the right option alone."
-        return Style(template, Letter(), chat=True, max_new_tokens=10)
-    return Style("Question: {question}\n{choices}\nAnswer:", Letter(), max_new_tokens=2)
+        return Style(template, Letter(anywhere=False), chat=True, max_new_tokens=10)
+    return Style("Question: {question}\n{choices}\nAnswer:", Letter(anywhere=False), max_new_tokens=2)
 
 
 def load(name: str, root: str) -> dict[str, list[Example]]:

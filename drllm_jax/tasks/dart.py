@@ -41,24 +41,26 @@ def load(name: str, root: str) -> dict[str, list[Example]]:
                 if level == str(LEVELS[name]) and answer
             ]
             for split in ("train", "test")
-        }
+        },
+        splits.wording,
     )
 
 
 @functools.cache
 def _problems(root: str, split: str) -> dict[str, tuple[str, str]]:
     """Each distinct question's answer and level."""
-    if not root and split == "test":  # the pool has no test split, so MATH's stands in
+    if root:
+        rows = hub.from_root(root, "dart_math", split).select_columns(["query", "gt_ans", "query_metadata"])
+        # A copy of DART's pool repeats a question for each of its responses.
         return {
-            row["problem"]: (["", *maths.boxes(row["solution"])][-1], row["level"].removeprefix("Level "))
-            for subject in _SUBJECTS
-            for row in hub.from_hub("EleutherAI/hendrycks_math", subject, split).to_list()
+            question: (answer.strip(), str(metadata["level"]))
+            for batch in rows.iter(50_000)
+            for question, answer, metadata in zip(batch["query"], batch["gt_ans"], batch["query_metadata"], strict=True)
         }
-    pool = "hkust-nlp/dart-math-pool-math"
-    rows = hub.from_root(root, "dart_math", split) if root else hub.from_hub(pool, None, split)
-    # The pool repeats a question for each of its responses.
+    # The pool's questions and answers are MATH's, and its gigabyte of responses is of no use here.
     return {
-        question: (answer.strip(), str(metadata["level"]))
-        for batch in rows.select_columns(["query", "gt_ans", "query_metadata"]).iter(50_000)
-        for question, answer, metadata in zip(batch["query"], batch["gt_ans"], batch["query_metadata"], strict=True)
+        row["problem"]: (maths.final_answer(row["solution"]), row["level"].removeprefix("Level "))
+        for subject in _SUBJECTS
+        for row in hub.from_hub("EleutherAI/hendrycks_math", subject, split).to_list()
+        if any(maths.boxes(row["solution"]))
     }

@@ -1,111 +1,20 @@
-"""The one way from a question to token ids, and from token ids to a reply."""
+"""The one way from an example to the token ids of its prompt and of its answers."""
 
 import dataclasses
-import datetime
 import functools
-import numbers
-import pathlib
+import itertools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from drllm_jax.errors import InputError, first_line
-from drllm_jax.tasks.graders import Reply
-from drllm_jax.tasks.task import LETTERS, Example, Style
+from drllm_jax.tasks import twins
+from drllm_jax.tasks.task import Example, Style, letter
+from drllm_jax.tasks.tokenizer import Messages, Tokenizer, Tokens
 
-Tokens = tuple[int, ...]
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-
-# Llama 3's template prints the date, which would give the same question other tokens on another day.
-_DATE = datetime.date(2024, 7, 26)
-CHAT_SETTINGS = {"date_string": _DATE.strftime("%d %b %Y"), "enable_thinking": False}
+# Of a plain prompt's label. Without it, `card` would always be likelier than `card_arrival`.
+LABEL_END = "\n"
 
 
-class Tokenizer:
-    def __init__(self, folder: pathlib.Path, stop_tokens: frozenset[int]):
-        from transformers import AutoTokenizer, PretrainedConfig
-
-        try:
-            # The blank config keeps transformers from looking for an export's PyTorch code.
-            self.hf = AutoTokenizer.from_pretrained(folder, config=PretrainedConfig(), trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"cannot load the tokeniser in {folder}: {first_line(error)}") from None
-        self.stop_tokens = stop_tokens or frozenset({self.hf.eos_token_id} - {None})
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self.hf.chat_template)
-
-    def chat(self, messages: Sequence[Mapping[str, str]], *, continued: bool = False) -> str:
-        """The text that asks for the next assistant message, or with `continued` for the rest of the last."""
-        try:
-            return self.hf.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=not continued,
-                continue_final_message=continued,
-                strftime_now=_DATE.strftime,
-                **CHAT_SETTINGS,
-            )
-        except Exception as error:
-            raise InputError(f"cannot apply the model's chat template: {first_line(error)}") from None
-
-    def encode(self, prompt: Prompt) -> Tokens:
-        """Ids stay as given. Text opens with one BOS token if the tokeniser adds it, and never with two."""
-        if isinstance(prompt, str):
-            ids = self._ids(prompt)
-            return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
-        items: list[Any] = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-        if items and all(isinstance(item, Mapping) for item in items):
-            return self.encode(self.chat(items))
-        if not all(isinstance(item, numbers.Integral) for item in items):
-            raise InputError(f"a prompt is text, token ids or chat messages, not {str(prompt)[:80]}")
-        return tuple(map(int, items))
-
-    def encode_after(self, context: str, text: str) -> Tokens:
-        """`text` as it is tokenised after `context`, whose own tokens never change.
-
-        Where a token would span the join, `text` starts afresh. The newline then keeps SentencePiece from
-        putting a space in front.
-        """
-        for before in (context[-200:], "\n"):
-            head, whole = self._ids(before), self._ids(before + text)
-            if before and whole[: len(head)] == head:
-                return whole[len(head) :]
-        return self._ids(text)
-
-    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        # SentencePiece drops the space before the first token, so another token goes first.
-        anchor, length = self._anchor
-        return self.hf.backend_tokenizer.decode([*anchor, *tokens], skip_special_tokens=not special)[length:]
-
-    def reply(self, tokens: Sequence[int], stop: Sequence[str]) -> Reply:
-        ended = bool(tokens) and tokens[-1] in self.stop_tokens
-        text = self.decode(tokens[:-1] if ended else tokens)
-        if cuts := [text.index(string) for string in stop if string in text]:
-            return Reply(text[: min(cuts)], "stop")
-        return Reply(text, "eos" if ended else "length")
-
-    def has_ended(self, tokens: Sequence[int], stop: Sequence[str]) -> bool:
-        """Whether the newest token ends the reply. It reads only the tail, as it runs after every token."""
-        tail = max((len(string.encode()) for string in stop), default=0) + 1
-        return self.reply(tokens[-tail:], stop).ended_by != "length"
-
-    def _ids(self, text: str) -> Tokens:
-        return tuple(self.hf.encode(text, add_special_tokens=False, verbose=False))
-
-    @functools.cached_property
-    def _opening(self) -> Tokens:
-        bos = self.hf.bos_token_id
-        return (bos,) if self.hf.encode("a")[:1] == [bos] else ()
-
-    @functools.cached_property
-    def _anchor(self) -> tuple[Tokens, int]:
-        anchor = self._ids("a")
-        return anchor, len(self.hf.backend_tokenizer.decode(list(anchor)))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Question:
     """An example as the model sees it."""
 
@@ -114,33 +23,137 @@ class Question:
     style: Style
     text: str
     prompt: Tokens
-    continuations: tuple[Tokens, ...]  # the choices if they are ranked, else the gold reply
+    continuations: tuple[Tokens, ...]  # the choices or labels if they are ranked, else the gold reply
+    gold: int = 0  # the right continuation
+    target: Tokens = ()  # the reply to train on, with its end; empty where the data holds none
 
     @property
     def id(self) -> str:
         return self.example.id
 
     @property
+    def identity(self) -> str:
+        """Equal for all rows that ask the same question."""
+        return self.example.identity or twins.key(self.example)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The text of each label or choice."""
+        return self.style.labels or self.example.choices
+
+    @property
     def length(self) -> int:
-        return len(self.prompt) + max(self.style.max_new_tokens, *map(len, self.continuations))
+        return len(self.prompt) + max(self.style.max_new_tokens, len(self.target), *map(len, self.continuations))
+
+
+def messages(example: Example, style: Style) -> list[dict[str, str]]:
+    """The system message, the solved examples, the earlier turns and the question."""
+    systems = [style.system, *(text for role, text in example.history if role == "system")]
+    turns = [("system", "\n\n".join(filter(None, systems)))] if any(systems) else []
+    for asked in (*style.shots, example):
+        for role, text in asked.history:
+            # Only the template marks who speaks in a plain prompt, so there earlier turns go through it too.
+            if role != "system":
+                turns.append((role, _filled(style, text, ()) if role == "user" and not style.chat else text))
+        turns.append(("user", _filled(style, asked.question, asked.choices)))
+        turns.append(("assistant", asked.solution or _written(_answer(asked, style), style).removeprefix(" ")))
+    return [{"role": role, "content": text} for role, text in turns[:-1]]
+
+
+def plain(example: Example, style: Style) -> str:
+    """The prompt without a chat template."""
+    text = ""
+    for message in messages(example, style):
+        if message["role"] == "assistant":
+            text += _after(text, (" " if style.reply.startswith(" ") else "") + message["content"].rstrip("\n"))
+        else:
+            text += ("\n\n" if text else "") + message["content"]
+    return text
 
 
 def render(example: Example, style: Style, tokenizer: Tokenizer) -> str:
-    options = zip(LETTERS, example.choices, strict=False)
-    fields = {"question": example.question, "choices": "\n".join(f"{key}. {text}" for key, text in options)}
-    # One substitution pass, so that braces in a question, or elsewhere in the template, stay text.
-    text = re.sub(r"\{(question|choices)\}", lambda found: fields[found[1]], style.template)
-    if not style.chat:
-        return f"{style.system}\n\n{text}" if style.system else text
-    system = [{"role": "system", "content": style.system}] if style.system else []
-    return tokenizer.chat([*system, {"role": "user", "content": text}])
+    return tokenizer.chat(messages(example, style)) if style.chat else plain(example, style)
 
 
 def ask(task: str, example: Example, style: Style, tokenizer: Tokenizer) -> Question:
-    text = render(example, style, tokenizer)
-    answers = example.choices if style.grader is None else [example.answer]
-    replies = [style.reply.replace("{answer}", answer) for answer in answers]
-    # A chat reply, or one after a prompt that ends in white space, starts without a space.
-    replies = [reply.removeprefix(" ") if style.chat or text[-1:].isspace() else reply for reply in replies]
-    continuations = tuple(tokenizer.encode_after(text, reply) for reply in replies)
-    return Question(task, example, style, text, tokenizer.encode(text), continuations)
+    """The example may lack an answer, and then has no target."""
+    return ask_all(task, [example], style, tokenizer)[0]
+
+
+def ask_all(task: str, examples: Sequence[Example], style: Style, tokenizer: Tokenizer) -> list[Question]:
+    texts = [render(example, style, tokenizer) for example in examples]
+    is_passage = [style.perplexity and not text for text in texts]
+    opened = [e.answer if passage else text for e, text, passage in zip(examples, texts, is_passage, strict=True)]
+    encoded = [tokenizer._ids(text) if style.chat else tokenizer.encode(text) for text in opened]
+    return [
+        # A passage is predicted from its first token, which is BOS if the tokeniser adds one.
+        Question(task, example, style, "", ids[:1], (ids[1:],), target=ids[1:])
+        if passage
+        else Question(task, example, style, text, ids, *_answers(example, style, text, tokenizer))
+        for example, text, ids, passage in zip(examples, texts, encoded, is_passage, strict=True)
+    ]
+
+
+def _answers(example: Example, style: Style, text: str, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], int, Tokens]:
+    """A question's continuations, the index of the right one, and its target."""
+    asked = messages(example, style) if style.chat else text
+    if style.kind in ("labels", "choices"):
+        if style.labels:
+            options = _label_tokens(style, tokenizer)
+            gold = style.labels.index(example.answer) if example.answer else 0
+        else:
+            replies = [_written(choice, style) for choice in example.choices]
+            options = tuple(_reply(asked, reply, tokenizer) for reply in replies)
+            if style.ends_choices and any(a == b[: len(a)] != b for a, b in itertools.pairwise(sorted(options))):
+                options = tuple(_ended_reply(asked, reply, LABEL_END, tokenizer) for reply in replies)
+            gold = example.gold
+        return options, gold, options[gold] if example.answer else ()
+    reply = _written(example.answer, style)
+    taught = f" {example.solution}" if example.solution else "" if style.reasons or not example.answer else reply
+    # A plain reply ends at its stop string. A letter has none, and prose ends only with the sequence.
+    end = style.stop[0] if style.stop else "" if style.perplexity or "\n" in taught else "\n"
+    target = _ended_reply(asked, taught, end, tokenizer) if taught else ()
+    return (_reply(asked, reply, tokenizer),), 0, target
+
+
+@functools.lru_cache(maxsize=8)
+def _label_tokens(style: Style, tokenizer: Tokenizer) -> tuple[Tokens, ...]:
+    """One object for all of a task's questions, however many labels there are."""
+    example = Example("", "a", "")
+    asked = messages(example, style) if style.chat else plain(example, style)
+    return tuple(_ended_reply(asked, _written(label, style), LABEL_END, tokenizer) for label in style.labels)
+
+
+def _reply(asked: str | Messages, reply: str, tokenizer: Tokenizer) -> Tokens:
+    if isinstance(asked, str):
+        return tokenizer.encode_after(asked, _after(asked, reply))
+    return tokenizer.chat_reply(asked, reply.removeprefix(" "))[0]
+
+
+def _ended_reply(asked: str | Messages, reply: str, end: str, tokenizer: Tokenizer) -> Tokens:
+    """A chat reply ends as its template says, and a plain one with `end`, or else with a stop token."""
+    if not isinstance(asked, str):
+        written, closing = tokenizer.chat_reply(asked, reply.removeprefix(" "))
+        return written + closing
+    if end:
+        return _reply(asked, reply.removesuffix(end) + end, tokenizer)
+    return _reply(asked, reply, tokenizer) + tuple(sorted(tokenizer.stop_tokens)[:1])
+
+
+def _filled(style: Style, question: str, choices: Sequence[str]) -> str:
+    listed = "\n".join(f"{letter(index)}. {text}" for index, text in enumerate(choices))
+    # One substitution pass, so that braces in a question, or elsewhere in the template, stay text.
+    return re.sub(r"\{question\}|\{(choices)\}", lambda found: listed if found[1] else question, style.template)
+
+
+def _answer(example: Example, style: Style) -> str:
+    return example.answer_text if style.kind == "choices" else example.answer
+
+
+def _written(answer: str, style: Style) -> str:
+    return style.reply.replace("{answer}", answer)
+
+
+def _after(text: str, reply: str) -> str:
+    """A reply to a prompt that ends in white space starts without a space."""
+    return reply.removeprefix(" ") if text[-1:].isspace() else reply
