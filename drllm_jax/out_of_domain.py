@@ -1,30 +1,36 @@
 """The paper's out-of-domain table, dense beside routed, from lm-eval's own task definitions."""
 
-import contextlib
+import collections
 import functools
+import logging
 import pathlib
-from collections.abc import Callable, Sequence
+import re
+import string
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import datasets
 import lm_eval
 import tabulate
 from absl import app, flags
+from lm_eval.api.metrics import mean
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks.squadv2.task import SQuAD2
 
 from drllm_jax.errors import InputError, first_line, plain_errors
 from drllm_jax.harness import HarnessLM
 from drllm_jax.lm import RoutedLM
 from drllm_jax.routes import Route
+from drllm_jax.routing.policy import Plan
 from drllm_jax.storage import Folder
 from drllm_jax.tasks import hub
+
+Row = dict[str, Any]
 
 
 class Benchmark(NamedTuple):
     tasks: str  # an lm-eval task, or a group whose members may be missing one by one
     metric: str
-    points: int = 100  # per unit of the metric
 
 
 BENCHMARKS = {
@@ -32,7 +38,7 @@ BENCHMARKS = {
     "AIME24": Benchmark("aime24", "exact_match,none"),
     "TruthfulQA": Benchmark("truthfulqa_mc1", "acc,none"),
     "GSM8K": Benchmark("gsm8k", "exact_match,strict-match"),
-    "SQuADv2": Benchmark("squadv2", "f1,none", points=1),
+    "SQuADv2": Benchmark("squadv2", "f1,none"),
     "GPQA Diamond": Benchmark("gpqa_diamond_zeroshot", "acc,none"),
     "AGIEval": Benchmark("agieval_en", "acc,none"),
     "PIQA": Benchmark("piqa", "acc,none"),
@@ -44,30 +50,63 @@ DEFAULT = [name for name in BENCHMARKS if name != "ARC-Easy"]
 
 
 class _Remembering(HarnessLM):
-    """Finds routes first, so that a request which stays dense is not run a second time."""
+    """Decides first, so that a request which falls back to dense is not run a second time."""
 
     def __init__(self, lm: RoutedLM, memo: dict[Any, Any]):
         super().__init__(pretrained=lm)
         self._memo = memo
 
-    def score(self, pairs: list[Any], routes: list[Route] | None = None) -> list[tuple[Any, Route]]:
+    def score(self, pairs: list[Any], plans: list[Plan] | None = None) -> list[tuple[Any, Route]]:
         return self._recall(super().score, pairs)
 
-    def write(self, jobs: list[Any], routes: list[Route] | None = None) -> list[tuple[Any, Route]]:
-        return self._recall(super().write, jobs)
+    def write(self, writings: list[Any], plans: list[Plan] | None = None) -> list[tuple[Any, Route]]:
+        return self._recall(super().write, writings)
 
     def _recall(self, work: Callable[..., list[Any]], items: list[Any]) -> list[tuple[Any, Route]]:
-        keys = list(zip(items, self.lm.route([item.context for item in items]), strict=True))
+        keys = list(zip(items, self.lm.plans([item.context for item in items]), strict=True))
         if new := [key for key in keys if key not in self._memo]:
             self._memo.update(zip(new, work(*map(list, zip(*new, strict=True))), strict=True))
         return [self._memo[key] for key in keys]
 
 
-def local_data(root: str) -> contextlib.AbstractContextManager[Any]:
-    """While it lasts, lm-eval's tasks load from `root` instead of the hub."""
+class _Squad(SQuAD2):
+    """lm-eval's task with its F1 computed here, since lm-eval fetches that metric's code from the hub."""
+
+    def __init__(self, load: Callable[..., Any]):
+        self._load = load
+        super().__init__()
+        self.config.task = "squadv2"
+
+    def download(self, *_: Any, **__: Any) -> None:
+        self.dataset = self._load(self.DATASET_PATH, self.DATASET_NAME)
+
+    def process_results(self, doc: dict[str, Any], results: Sequence[Any]) -> dict[str, float]:
+        return {"f1": squad_f1(results[0], doc["answers"]["text"])}
+
+    def aggregation(self) -> dict[str, Any]:
+        return {"f1": mean}
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return {"f1": True}
+
+
+def squad_f1(reply: str, answers: Sequence[str]) -> float:
+    """SQuAD's word overlap with the best of the answers. Without any, only an empty reply is right."""
+
+    def words(text: str) -> collections.Counter[str]:
+        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+        return collections.Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
+
+    said, golds = words(reply), list(filter(None, map(words, answers)))
+    overlaps = (2 * (said & gold).total() / (said.total() + gold.total()) for gold in golds)
+    return max(overlaps, default=float(not said))
+
+
+def local_data(root: str) -> Callable[..., datasets.DatasetDict]:
+    """A stand-in for `datasets.load_dataset` that reads from `root`."""
     read = functools.cache(hub.from_root)
 
-    def load(path: str, name: str | None = None, **_: Any) -> Any:
+    def load(path: str, name: str | None, /, **_: Any) -> datasets.DatasetDict:
         folder = path.rpartition("/")[2].replace("agieval-", "agieval/")
         if name and pathlib.Path(root, folder, name).expanduser().is_dir():
             folder = f"{folder}/{name}"
@@ -84,60 +123,72 @@ def local_data(root: str) -> contextlib.AbstractContextManager[Any]:
         splits.setdefault("train", next(iter(splits.values())).select([0]))
         return datasets.DatasetDict(splits)
 
-    return mock.patch.object(datasets, "load_dataset", load) if root else contextlib.nullcontext()
+    return load
 
 
-def _load_tasks(manager: TaskManager, benchmark: Benchmark, root: str) -> tuple[list[Any], dict[str, str]]:
-    """The tasks that can run, and why each of the others cannot."""
-    partial = benchmark.tasks == "agieval_en"
+def load_tasks(manager: TaskManager, name: str, root: str) -> tuple[list[Any], dict[str, str]]:
+    """The members of an lm-eval task or group that can run, and why each of the others cannot."""
+    load = local_data(root) if root else datasets.load_dataset
     tasks, missing = [], {}
-    for name in manager.task_index[benchmark.tasks].cfg["task"] if partial else [benchmark.tasks]:
+    for member in _members(manager, name):
+        config, spec = manager.task_index[member].cfg, {"task": member}
         try:
-            if name == "squadv2":
-                _require_squad_metric(offline=bool(root))
-            with local_data(root):
-                tasks += manager.load(name)["tasks"].values()
+            if member == "squadv2":
+                tasks.append(_Squad(load))
+                continue
+            if root:
+                spec["custom_dataset"] = functools.partial(load, config["dataset_path"], config.get("dataset_name"))
+            # lm-eval applies settings to one of its tasks only inside a group.
+            tasks += manager.load({"group": "out_of_domain", "task": [spec]})["tasks"].values()
         except Exception as error:
-            missing[name] = first_line(error)
+            missing[member] = first_line(error)
+            if name == "mmlu":  # its subjects come from one data set
+                return [], missing
     return tasks, missing
 
 
-def _require_squad_metric(*, offline: bool) -> None:
-    try:
-        import evaluate
-
-        with mock.patch.object(evaluate.config, "HF_EVALUATE_OFFLINE", offline):
-            evaluate.load("squad_v2")
-    except (ImportError, OSError):
-        raise InputError("its metric comes from the hub, and is out of reach") from None
+def _members(manager: TaskManager, name: str) -> list[str]:
+    entry = manager.task_index[name]
+    if name in manager.all_subtasks:
+        return [name]
+    parts = sorted(entry.tags) if name in manager.all_tags else entry.cfg["task"]
+    return [member for part in parts for member in _members(manager, part)]
 
 
-def compare(lm: RoutedLM, names: Sequence[str], *, root: str, limit: int | None) -> dict[str, dict[str, Any]]:
-    """Scores in points. A group's score weights its tasks by their questions."""
+def compare(
+    lm: RoutedLM, names: Sequence[str], *, root: str, limit: int | None, manager: TaskManager | None = None
+) -> Iterator[tuple[str, Row]]:
+    """Each benchmark's row, as soon as it is known. Scores are points; a group weights its tasks by their questions."""
     if unknown := set(names) - set(BENCHMARKS):
         raise InputError(f"unknown benchmarks {sorted(unknown)}; choose from {', '.join(BENCHMARKS)}")
-    manager, table = TaskManager(), {}
+    manager = manager or TaskManager()
     for name in names:
-        benchmark, memo = BENCHMARKS[name], dict[Any, Any]()
-        row: dict[str, Any] = {}
-        for method, policy in (("dense", None), ("routed", lm.policy)):
-            # Loaded for each method, since a task draws its few-shot examples as it goes.
-            tasks, row["not_run"] = _load_tasks(manager, benchmark, root)
-            if not tasks:
-                break
-            model = _Remembering(RoutedLM(lm.replicas, policy), memo)
-            found = lm_eval.simple_evaluate(
-                model, tasks=tasks, limit=limit, task_manager=manager, bootstrap_iters=0, log_samples=False
-            )
-            sizes = {task: counts["effective"] for task, counts in found["n-samples"].items()}
-            total = sum(size * found["results"][task][benchmark.metric] for task, size in sizes.items())
-            row |= {"n": sum(sizes.values()), method: benchmark.points * total / sum(sizes.values())}
-            row["mean_layers"] = model.get_model_info()["mean_layers"]
-        table[name] = row
-    return table
+        tasks, missing = load_tasks(manager, BENCHMARKS[name].tasks, root)
+        row: Row = {"not_run": missing}
+        try:
+            row |= _scores(lm, tasks, BENCHMARKS[name].metric, limit, manager) if tasks else {}
+        except InputError as error:  # such as a question that the model's context cannot hold
+            missing[BENCHMARKS[name].tasks] = first_line(error)
+        yield name, row
 
 
-def describe(table: dict[str, dict[str, Any]]) -> str:
+def _scores(lm: RoutedLM, tasks: list[Any], metric: str, limit: int | None, manager: TaskManager) -> Row:
+    """lm-eval seeds the few-shot examples at each call, so both models get the same prompts."""
+    row: Row = {}
+    memo: dict[Any, Any] = {}
+    for method, policy in (("dense", None), ("routed", lm.policy)):
+        model = _Remembering(RoutedLM(lm.replicas, policy), memo)
+        found = lm_eval.simple_evaluate(
+            model, tasks=tasks, limit=limit, task_manager=manager, bootstrap_iters=0, log_samples=False
+        )
+        sizes = {task: counts["effective"] for task, counts in found["n-samples"].items()}
+        total = sum(size * found["results"][task][metric] for task, size in sizes.items())
+        row |= {"n": sum(sizes.values()), method: 100 * total / sum(sizes.values())}
+        row["mean_layers"] = model.get_model_info()["mean_layers"]
+    return row
+
+
+def describe(table: dict[str, Row]) -> str:
     ran = {name: row for name, row in table.items() if "n" in row}
     lines: list[list[Any]] = [
         [name, row["n"], row["dense"], row["routed"], row["routed"] - row["dense"], row["mean_layers"]]
@@ -162,12 +213,17 @@ def _main(argv: Sequence[str]) -> None:
             raise InputError(f"unexpected arguments: {' '.join(argv[1:])}")
         lm = RoutedLM.from_run(options.workdir, dtype=options.dtype, routers=options.routers)
         root = options.data_root or Folder(options.workdir).read_json("config.json")["config"]["data"]["root"]
-        table = compare(lm, options.benchmarks, root=root, limit=options.limit)
+        # It warns of every task whose data it does not load itself.
+        logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)
+        table: dict[str, Row] = {}
+        for name, row in compare(lm, options.benchmarks, root=root, limit=options.limit):
+            table[name] = row
+            if has_results := any("n" in row for row in table.values()):  # saved now, in case a later one fails
+                record = {"routers": options.routers, "limit": options.limit, "benchmarks": table}
+                Folder(options.workdir).write_json("eval/out_of_domain.json", record)
         print(describe(table))
-        if not any("n" in row for row in table.values()):
+        if not table or not has_results:
             raise InputError("no benchmark could be run")
-        record = {"routers": options.routers, "limit": options.limit, "benchmarks": table}
-        Folder(options.workdir).write_json("eval/out_of_domain.json", record)
 
 
 if __name__ == "__main__":
@@ -175,6 +231,6 @@ if __name__ == "__main__":
     flags.DEFINE_string("data_root", "", "A folder that stands in for the hub. Default: the run's data.root.")
     flags.DEFINE_integer("limit", None, "Questions for each lm-eval task (MMLU has 57).", lower_bound=1)
     flags.DEFINE_list("benchmarks", DEFAULT, f"Some of: {', '.join(BENCHMARKS)}.")
-    flags.DEFINE_string("routers", "routed", "routed, paper, value or fixed.")
+    flags.DEFINE_string("routers", "routed", "What the run ships, or a candidate: gates, paper, value or fixed.")
     flags.DEFINE_string("dtype", None, "auto, bfloat16 or float32. Default: the run's.")
     app.run(_main)
