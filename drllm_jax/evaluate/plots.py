@@ -100,22 +100,23 @@ def _depth(sweep: list[dict[str, Any]]) -> Figure:
 
 
 def _gate_training(history: list[dict[str, Any]]) -> Figure:
-    figure = _figure(3.2)
-    axes = figure.subplots()
-
-    def series(key: str) -> tuple[list[int], list[float]]:
-        entries = [entry for entry in history if entry.get(key) is not None]
-        return [entry["step"] for entry in entries], [entry[key] for entry in entries]
-
-    axes.plot(*series("loss"), color=_BLUE, linewidth=1, label="training")
-    axes.plot(*series("validation_loss"), "o-", ms=3, color=_ORANGE, label="validation")
-    axes.set(xlabel="Step", ylabel="Loss")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if len(set(series("layers")[1])) > 1:
-        kept = axes.twinx()
-        kept.step(*series("layers"), where="post", color=_GREY, linewidth=1, label="layers kept")
-        kept.set(ylabel="Layers kept", ylim=(0, None))
-        kept.yaxis.set_major_locator(MaxNLocator(integer=True))
+    """One panel for each set of gates."""
+    profiles = sorted({entry["profile"] for entry in history})
+    figure = _figure(0.7 + 2.3 * len(profiles))
+    for axes, profile in zip(figure.subplots(len(profiles), squeeze=False)[:, 0], profiles, strict=True):
+        steps, loss, validation_loss, layers = (
+            [entry[key] for entry in history if entry["profile"] == profile]
+            for key in ("step", "loss", "validation_loss", "layers")
+        )
+        axes.plot(steps, loss, color=_BLUE, label="training")
+        axes.plot(steps, validation_loss, "o-", ms=3, color=_ORANGE, label="validation")
+        axes.set(xlabel="Step", ylabel="Loss")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if len(set(layers)) > 1:
+            kept = axes.twinx()
+            kept.plot(steps, layers, color=_GREY, linewidth=1, linestyle="--", label="layers kept")
+            kept.set(ylabel="Layers kept", ylim=(0, None))
+            kept.yaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(figure)
     return figure
 

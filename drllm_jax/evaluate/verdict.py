@@ -67,7 +67,7 @@ def finding(facts: Facts) -> str:
         low, high = routed["delta_ci95"]
         effect = "helps" if low > 0 else "hurts" if high < 0 else "makes no clear difference"
         text = (
-            f"Routing {effect} on {unseen}: {before} dense, {tables.score(routed)} routed ({_change(routed)}, "
+            f"Routing {effect} on {unseen}: {before} dense, {tables.score(routed)} routed ({_change(routed).removesuffix(' perplexity')}, "
             f"95% interval {tables.interval(routed)}), at {routed['layer_share']:.1%} of the layers."
         )
     if facts.chance is not None:
@@ -85,6 +85,8 @@ def _calibration(facts: Facts) -> str:
     text = f" Dense with fitted label biases scores {tables.score(calibrated)}"
     if facts.shipped == "dense":
         return f"{text}."
+    if calibrated["delta"] <= 0:
+        return f"{text}, so calibration alone gains nothing."
     low, high = beyond["delta_ci95"]
     side = "more than" if low > 0 else "less than" if high < 0 else "not clearly more than"
     return f"{text}, so routing gives {side} calibration: {_change(beyond)} ({tables.interval(beyond)})."
@@ -152,8 +154,9 @@ def cautions(facts: Facts, fallback_share: float) -> list[str]:
 
 
 def size(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    rounded = int(float(f"{count:.3g}"))
+    power = min((len(str(rounded)) - 1) // 3, 4)
+    return f"{rounded / 1000**power:g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _change(figures: Figures) -> str:

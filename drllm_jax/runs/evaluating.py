@@ -51,7 +51,7 @@ def evaluate(run: Run) -> None:
     }
     outcomes = tester.run(plans, title="test")
     outcomes |= _label_baselines(run, outcomes)
-    trained, costs = _trained_baselines(run, pruned["shortgpt"].route)
+    trained, costs = _trained_baselines(run, influence)
     outcomes |= trained
     sweep = _curve(tester, fitted, influence, run.config.eval.budget_questions)
     timing = _timing(run, None if chosen.shipped == "dense" else policy)
@@ -110,14 +110,15 @@ def _label_baselines(run: Run, outcomes: Outcomes) -> Outcomes:
     return found
 
 
-def _trained_baselines(run: Run, pruned: routes.Route) -> tuple[Outcomes, dict[str, Figures]]:
+def _trained_baselines(run: Run, influence: np.ndarray) -> tuple[Outcomes, dict[str, Figures]]:
     """Their rollouts, and what each costs to train and to run."""
     config, store, outcomes, costs = run.config, run.store("eval"), {}, {}
     share, wanted = config.routing.budget or 1.0, configuration.baselines(config)
     if "lora" in wanted and share < 1:
         wanted.insert(wanted.index("lora") + 1, "shortgpt_lora")
+    pruned = pruning.shortgpt(influence, len(influence) - configuration.depth_within(share, len(influence)))
+    settings = config.gates.to_dict()
     for name in wanted:
-        settings = config.gates.to_dict()
         rival = rivals.fit(
             store, name, run.train, run.tuning, share=share, pruned=pruned, settings=settings, seed=config.seed
         )
@@ -200,7 +201,7 @@ def _summary(
         "verdict": verdict.finding(facts),
         "cost": verdict.cost(facts, timing, size),
         "next": verdict.next_steps(facts, workdir=str(run.workdir), stock_layers=stock_layers),
-        "warnings": warnings.about(run.test, dense) + verdict.cautions(facts, fallback or 0),
+        "warnings": warnings.about(run.test, dense, chance=chance is not None) + verdict.cautions(facts, fallback or 0),
         "shipped": shipped,
         "route": plan and routes.to_digits(plan.route),
         "fallback_share": fallback,
