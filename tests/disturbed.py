@@ -8,7 +8,7 @@ import signal
 import sys
 
 from drllm_jax import main
-from drllm_jax.train import paper
+from drllm_jax.methods import paper, trainer
 
 pattern, count, *flags = sys.argv[1:]
 matched, replace = [], pathlib.Path.replace
@@ -22,5 +22,5 @@ def replace_or_die(partial, target):
 
 
 pathlib.Path.replace = replace_or_die
-paper.CHECKPOINT_SECONDS = 0
+paper.CHECKPOINT_SECONDS = trainer.CHECKPOINT_SECONDS = 0
 main.main(["main", *flags])

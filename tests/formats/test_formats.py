@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from drllm_jax import RoutedLM, pipeline, routes
+from drllm_jax import RoutedLM, config, pipeline, routes
 from drllm_jax.errors import InputError
 from drllm_jax.search import driver
-from tests import planted, tiny
+from tests import tiny
+from tests.store.test_chunks import CHANGES
 
 SAMPLES = sorted(pathlib.Path(__file__).parent.glob("v*/expected.json"))
 
@@ -30,12 +31,47 @@ def test_checkpoints_and_exports(sample):
     assert opened["routed"].score(expected["prompts"], [" sun"] * 8) == pytest.approx(expected["scores"], abs=1e-3)
 
 
-def test_labels_train_again_without_a_search(sample, monkeypatch):
-    monkeypatch.setattr(driver, "search_chunk", lambda *_: pytest.fail("searched again"))
+def stored_config(sample):
+    """The sample's own settings, for a model and questions that have moved since."""
+    stored = json.loads((sample / "run/config.json").read_text())["config"]
+    fields = config.flatten({name: stored[name] for name in stored.keys() - {"eval"}})
     model = shutil.copytree(sample / "run/export", sample / "model")
-    config = planted.config(str(model), str(sample / "questions.jsonl"), routing__ship="value")
-    pipeline.execute(config, str(sample / "run"), ["search", "train"])
+    result = config.default()
+    result.update_from_flattened_dict(
+        fields | {"model.name": str(model), "data.train": str(sample / "questions.jsonl")}
+    )
+    return result
+
+
+def test_labels_train_again_without_a_search(sample, monkeypatch):
+    monkeypatch.setattr(driver, "run", lambda *_: pytest.fail("searched again"))
+    settings, labels = stored_config(sample), (sample / "run/search/labels.jsonl").read_bytes()
+    settings.routing.methods = settings.routing.ship = "value"
+    # The search stage redoes a search whose code has changed, but version 1 did not record its code.
+    stages = ["train"] if (sample / "run/search/identity.json").exists() else ["search", "train"]
+    for _ in range(2):
+        pipeline.execute(settings, str(sample / "run"), stages)
     assert len(RoutedLM.from_run(sample / "run").route(["red cat"])[0]) == tiny.LAYERS
+    assert (sample / "run/search/labels.jsonl").read_bytes() == labels
+
+
+def test_a_selection_is_evaluated_and_exported_as_it_is(sample):
+    expected, settings = json.loads((sample / "expected.json").read_text()), stored_config(sample)
+    pipeline.execute(settings, str(sample / "run"), ["evaluate", "export"])
+    results = json.loads((sample / "run/eval/results.json").read_text())["custom"]
+    assert {"routed", "paper", "value", "search_ceiling"} <= results.keys()
+    for lm in (RoutedLM.from_run(sample / "run"), RoutedLM.from_pretrained(sample / "run/export", dtype="float32")):
+        assert lm.score(expected["prompts"], [" sun"] * 8) == pytest.approx(expected["scores"], abs=1e-3)
+
+
+def test_another_model_is_refused_and_changes_nothing(sample):
+    settings, before = stored_config(sample), (sample / "run/config.json").read_bytes()
+    CHANGES["settings"](sample / "model")
+    with pytest.raises(InputError, match="another model"):
+        RoutedLM.from_run(sample / "run", base=sample / "model")
+    with pytest.raises(InputError, match="other settings: model"):
+        pipeline.execute(settings, str(sample / "run"))
+    assert (sample / "run/config.json").read_bytes() == before
 
 
 def test_a_later_version_is_refused(sample):
