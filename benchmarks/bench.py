@@ -1,52 +1,93 @@
 """What every benchmark shares: the models, the clock and the table of results."""
 
 import dataclasses
+import functools
+import json
+import pathlib
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 
-from benchmarks.models import Stock
+from benchmarks.stock import Stock
 from drllm_jax import RoutedLM
 
+Result = TypeVar("Result")
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+
+class Timed(NamedTuple, Generic[Result]):
+    result: Result
+    seconds: float
+    compiling: float  # the part of `seconds` that JAX spent on new programs
+
+
+def timed(work: Callable[[], Result]) -> Timed[Result]:
+    """`work` must bring its result to the host, so that nothing is left in flight."""
+    compiling = []
+
+    def listen(event: str, seconds: float, **_: object) -> None:
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            compiling.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    start, result = time.perf_counter(), work()
+    seconds = time.perf_counter() - start
+    jax.monitoring.unregister_event_duration_listener(listen)
+    return Timed(result, seconds, sum(compiling))
+
+
+@dataclasses.dataclass
+class Table:
+    """Prints each row, and rewrites the file, as soon as the row is known."""
+
+    file: pathlib.Path | None
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def add(self, title: str, text: str, **figures: Any) -> None:
+        print(f"{title:56} {text}", flush=True)
+        self.rows.append({"row": title, "text": text, **figures})
+        if self.file:
+            self.file.write_text(json.dumps(self.rows, indent=1))
 
 
 @dataclasses.dataclass
 class Bench:
-    """Keyed by type. Both sides return values to the host, so no timing leaves work in flight."""
+    lm: RoutedLM
+    stocks: list[Stock]  # one for each type; none where PyTorch cannot use the device
+    table: Table
+    data: str  # a folder of real questions; empty for invented ones
+    is_random: bool  # whether the weights are
+    scale: int  # multiplies the work of the short rows
+    questions: int  # in each search
+    simulations: int
 
-    name: str
-    root: str
-    scale: int
-    ours: dict[str, RoutedLM]
-    theirs: dict[str, Stock]
-    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    compiling: float = 0.0
+    def faster(self, probe: Callable[[Stock], object]) -> Stock | None:
+        """The type in which PyTorch does `probe`, a small piece of the work to come, sooner at its second try."""
 
-    def __post_init__(self) -> None:
-        jax.monitoring.register_event_duration_secs_listener(self._count)
+        def seconds(stock: Stock) -> float:
+            probe(stock)
+            return timed(functools.partial(probe, stock)).seconds
 
-    def _count(self, event: str, duration: float, **_: object) -> None:
-        self.compiling += duration * event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration"))
+        return min(self.stocks, key=seconds, default=None)
 
-    def time(self, work: Callable[[], object], repeats: int = 1) -> float:
-        """Our best time after compilation. A run is repeated if over 3% of it went into compiling."""
-        times: list[float] = []
-        while len(times) < repeats:
-            before, taken = self.compiling, seconds(work)
-            times += [taken] * (self.compiling - before <= 0.03 * taken)
-        return min(times)
+    def compare(
+        self, title: str, unit: str, count: int, ours: Timed[Any], stock: Stock | None, rate: Callable[[Stock], float]
+    ) -> None:
+        """We did `count` units of work. `rate` measures PyTorch's. Any compiling that is left counts against us."""
+        own, model = count / ours.seconds, self.lm.replicas
+        text = f"{own:8.4g} {unit}/s"
+        figures = {"model": model.source.name, "dtype": model.dtype.name, "unit": unit, "count": count, "ours": own}
+        if stock:
+            theirs = rate(stock)
+            text += f", PyTorch {theirs:.4g} in {stock.dtype}: {own / theirs:.2f}x"
+            figures |= {"pytorch": theirs, "pytorch_dtype": stock.dtype, "ratio": own / theirs}
+        if (share := ours.compiling / ours.seconds) > 0.03:
+            text += f" ({share:.0%} of our time was compiling)"
+        self.table.add(title, text, **figures, seconds=ours.seconds, compiling=ours.compiling)
 
-    def compare(self, work: str, dtype: str, unit: str, ours: float, theirs: float) -> None:
-        """Both figures are rates."""
-        self.note(work, dtype, f"{ours:.3g} against {theirs:.3g} {unit}: {ours / theirs:.2f}x", ratio=ours / theirs)
-
-    def note(self, work: str, dtype: str, result: str, **figures: float) -> None:
-        self.rows.append({"work": work, "dtype": dtype, "result": result, **figures})
-        print(f"{work:58} {dtype:9} {result}", flush=True)
+    def agreement(self, title: str, stock: Stock, same: list[bool]) -> None:
+        """In float32 the two sides must agree. bfloat16 rounds differently on each."""
+        self.table.add(title, f"{sum(same)} of {len(same)} are PyTorch's")
+        if stock.dtype == self.lm.replicas.dtype.name == "float32" and not all(same):
+            raise SystemExit(f"{title}: the results differ from PyTorch's in float32")

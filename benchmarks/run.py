@@ -1,80 +1,83 @@
 """Times drllm_jax and PyTorch side by side, on whatever device they find. Run nothing else meanwhile."""
 
 import argparse
-import json
-import os
+import functools
 import pathlib
-import resource
+import platform
+import re
 import tempfile
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with PyTorch
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
-os.environ.setdefault("TQDM_DISABLE", "1")
+from collections.abc import Callable
 
 import jax
 import torch
+import transformers
 
-from benchmarks import decoding, harness, models, questions, scaling, search, training
-from benchmarks.bench import Bench
+from benchmarks import decoding, scoring, search, shapes, training
+from benchmarks.bench import Bench, Table
+from benchmarks.stock import DEVICE, Stock
 from drllm_jax import RoutedLM
+from drllm_jax.errors import plain_errors
 
-SECTIONS = {
-    "search": search.run,
+ROWS: dict[str, Callable[[Bench], None]] = {
+    "sweep": functools.partial(search.run, task="arithmetic"),
+    "arc": functools.partial(search.run, task="arc"),
+    "dart": functools.partial(search.run, task="dart"),
     "training": training.run,
-    "decoding": decoding.run,
-    "harness": harness.run,
-    "routing": decoding.routing,
-    "long": decoding.long,
-    "start": decoding.start,
-    "scaling": scaling.run,
+    "decoding": decoding.replies,
+    "long": decoding.long_prompt,
+    "classify": scoring.classify,
+    "harness": scoring.harness,
 }
+_TYPES = ("bfloat16", "float32")
 
 
-def measure(name: str, options: argparse.Namespace) -> Bench:
-    def load(dtypes: list[str]) -> tuple[dict, dict]:
-        ours = {dtype: RoutedLM.from_pretrained(name, dtype=dtype, mesh=(1, 1)) for dtype in dtypes}
-        return ours, {dtype: models.Stock(name, dtype) for dtype in dtypes}
+def parser(description: str | None) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("--data", "--data_root", default="", help="a folder of real questions; else invented ones")
+    flags.add_argument("--only", nargs="+", default=list(ROWS), choices=ROWS)
+    flags.add_argument("--dtypes", nargs="+", default=["auto"], choices=("auto", *_TYPES), help="ours")
+    flags.add_argument("--pytorch", nargs="*", default=_TYPES, choices=_TYPES, help="of these, the faster counts")
+    flags.add_argument("--questions", type=int, default=64, help="in each search")
+    flags.add_argument("--simulations", type=int, default=20, help="of MCTS; the paper has 50")
+    flags.add_argument("--scale", type=int, help="multiplies the short rows' work; default 1 on a CPU, else 8")
+    flags.add_argument("--json", type=pathlib.Path, help="also save the rows here")
+    return flags
 
+
+def measure(name: str, options: argparse.Namespace, table: Table, *, is_random: bool) -> None:
     device = jax.local_devices()[0]
-    print(
-        f"{options.random or name}; JAX {jax.__version__} on {device.device_kind}; "
-        f"PyTorch {torch.__version__} on {models.DEVICE}"
+    info = pathlib.Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = cpu[1] if cpu else platform.machine()
+    table.add(
+        "random weights" if is_random else name,
+        f"JAX {jax.__version__} on {device.device_kind}; PyTorch {torch.__version__} on {DEVICE}; "
+        f"transformers {transformers.__version__}; {torch.get_num_threads()} threads of {processor}",
     )
-    bench = Bench(name, options.data_root, options.scale or (1 if device.platform == "cpu" else 16), *load(["float32"]))
-    decoding.check(bench)
-    bench.ours, bench.theirs = {}, {}
-    torch.cuda.empty_cache()
-    bench.ours, bench.theirs = load(options.dtypes)
-    for section in options.only:
-        SECTIONS[section](bench)
-    bench.note("compilation, all sections", "", f"{bench.compiling:.0f} s")
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    bench.note("peak host memory, both sides together", "", f"{host:.1f} GiB")
+    is_shared = {"cuda": "gpu", "cpu": "cpu"}[DEVICE] == device.platform
+    if not is_shared:
+        table.add("PyTorch", "is left out, since it does not run on JAX's device")
+    stocks = [Stock(name, dtype) for dtype in options.pytorch if is_shared]
+    scale = options.scale or (1 if device.platform == "cpu" else 8)
+    for dtype in options.dtypes:
+        lm = RoutedLM.from_pretrained(name, dtype=dtype, mesh=(1, 1))
+        table.add("our type", lm.replicas.dtype.name)
+        bench = Bench(lm, stocks, table, options.data, is_random, scale, options.questions, options.simulations)
+        for row in options.only:
+            ROWS[row](bench)
+        lm.replicas.unload()
     if stats := device.memory_stats():
-        bench.note("peak device memory, ours", "", f"{stats['peak_bytes_in_use'] / 2**30:.1f} GiB")
-    return bench
+        table.add("our peak device memory", f"{stats['peak_bytes_in_use'] / 2**30:.1f} GiB")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random", choices=models.SHAPES, help="random weights at this shape, offline")
-    parser.add_argument("--data_root", default="", help="real ARC and DART questions; else invented ones")
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], choices=["bfloat16", "float32"])
-    parser.add_argument("--only", nargs="+", default=list(SECTIONS), choices=SECTIONS)
-    parser.add_argument("--scale", type=int, help="multiplies the questions; default 1 on a CPU, else 16")
-    parser.add_argument("--json", type=pathlib.Path, help="also save the results here")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        name = options.model
-        if options.random:
-            texts = [
-                example.question for task in ("arc", "dart") for example in questions.examples(task, options.data_root)
-            ]
-            name = models.save_random(options.random, pathlib.Path(scratch), texts)
-        bench = measure(name, options)
-    if options.json:
-        options.json.write_text(json.dumps(bench.rows, indent=1))
+    flags = parser(__doc__)
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--random", choices=shapes.SHAPES, help="random weights at this shape, offline")
+    options = flags.parse_args()
+    with plain_errors(), tempfile.TemporaryDirectory() as scratch:
+        name = shapes.save_random(options.random, pathlib.Path(scratch)) if options.random else options.model
+        measure(name, options, Table(options.json), is_random=bool(options.random))
 
 
 if __name__ == "__main__":

@@ -1,90 +1,93 @@
-"""Distinct rollouts per second, against transformers' `generate` on the same (question, route) pairs."""
+"""Distinct rollouts a second, against transformers' `generate` on a sample of the same (question, route) pairs."""
 
 import functools
-import random
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from benchmarks import questions
-from benchmarks.bench import Bench, seconds
-from benchmarks.models import DEVICE, Stock
-from drllm_jax import routes
-from drllm_jax.search.driver import search_chunk
+from benchmarks import inputs
+from benchmarks.bench import Bench, timed
+from benchmarks.stock import DEVICE, Stock
+from drllm_jax import config, routes
+from drllm_jax.engine.core import Engine
+from drllm_jax.engine.rollouts import Rollout
+from drllm_jax.routes import Route
+from drllm_jax.search import sweep, waves
 from drllm_jax.search.mcts import MCTS
-from drllm_jax.search.sweep import Sweep
-from drllm_jax.tasks.prompts import Question, Tokenizer
+from drllm_jax.tasks.prompts import Question
+from drllm_jax.tasks.tokenizer import Tokenizer
 
-# Task, method, questions, and how many of the rollouts PyTorch runs one at a time.
-CASES = (
-    ("arithmetic", "sweep", 16, 8),
-    ("arithmetic", "mcts", 8, 8),
-    ("arc", "mcts", 4, 4),
-    ("dart", "mcts", 2, 4),
-)
-BATCH_SIZES = (8, 32) if DEVICE == "cpu" else (64, 256, 1000)
+# PyTorch gets a batch of each of these numbers of prompt tokens, and the best counts.
+_BATCH_TOKENS = (2048, 6144) if DEVICE == "cpu" else (8192, 32768)
+_SINGLES, _WARM_UP = 6, 4
 
 
-def rollouts(stock: Stock, tokenizer: Tokenizer, asked: list[Question], route: routes.Route) -> list[bool]:
-    """Rows end at their stop string, as ours do, and are graded."""
-    style = asked[0].style
-    width = max(len(question.prompt) for question in asked)
+def mcts(
+    engine: Engine, tokenizer: Tokenizer, questions: Sequence[Question], simulations: int
+) -> dict[Question, list[Rollout]]:
+    """With the paper's constants."""
+    paper = {name: config.default().search[name] for name in ("exploration", "length_penalty", "random_child")}
+    trees = {one: MCTS(engine.num_layers, seed=one.id, simulations=simulations, **paper) for one in questions}
+    return waves.search(engine, tokenizer, trees)
 
-    def has_ended(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+
+def run(bench: Bench, task: str) -> None:
+    """Arithmetic is swept, and the paper's tasks get its MCTS."""
+    engine, tokenizer, layers = bench.lm.replicas.engines[0], bench.lm.tokenizer, bench.lm.num_layers
+    if task == "arithmetic":
+        title, tried = "sweep, arithmetic", [routes.dense(layers), *routes.one_edit_routes(layers)]
+        search = functools.partial(sweep.search, engine, tokenizer, tried=tried)
+    else:
+        title = f"MCTS, {task.upper()}, {bench.simulations} simulations"
+        search = functools.partial(mcts, engine, tokenizer, simulations=bench.simulations)
+    asked = inputs.questions(task, bench.data, tokenizer, bench.questions + _WARM_UP)
+    search(asked[-_WARM_UP:])
+    ours = timed(lambda: search(asked[:-_WARM_UP]))
+    pairs = [(question, rollout) for question, own in ours.result.items() for rollout in own]
+    pairs.sort(key=lambda pair: len(pair[0].prompt))
+    # Evenly spread over the prompts' lengths.
+    sample = [pairs[len(pairs) * (2 * index + 1) // (2 * _SINGLES)] for index in range(_SINGLES)]
+
+    def one_by_one(stock: Stock) -> float:
+        theirs = timed(lambda: [_verdicts(stock, tokenizer, [one], rollout.route)[0] for one, rollout in sample])
+        same = [correct == rollout.correct for correct, (_, rollout) in zip(theirs.result, sample, strict=True)]
+        bench.agreement(f"{title}: verdicts", stock, same)
+        return len(sample) / theirs.seconds
+
+    # The best case for PyTorch. A full batch shares one route, which MCTS would seldom allow, and is only as wide
+    # as the mean prompt, so that padding costs nothing.
+    mean = statistics.mean(len(question.prompt) for question, _ in pairs)
+    usual = list(dict.fromkeys(question for question, _ in pairs if len(question.prompt) <= mean))[-16:]
+    route = sorted((rollout.route for _, rollout in pairs), key=sum)[len(pairs) // 2]
+
+    def batched(stock: Stock) -> float:
+        batches = [list(itertools.islice(itertools.cycle(usual), int(tokens / mean) + 1)) for tokens in _BATCH_TOKENS]
+        return max(
+            len(one) / timed(functools.partial(_verdicts, stock, tokenizer, one, route)).seconds for one in batches
+        )
+
+    for way, rate, rows in (("one generate each", one_by_one, 1), ("batched generate", batched, 4)):
+        stock = bench.faster(functools.partial(Stock.generate, prompts=[usual[0].prompt] * rows, count=2))
+        bench.compare(f"{title}: {way}", "rollouts", len(pairs), ours, stock, rate)
+
+
+def _verdicts(stock: Stock, tokenizer: Tokenizer, asked: Sequence[Question], route: Route) -> list[bool]:
+    """Rows end at their stop string, and are graded."""
+    style, width = asked[0].style, max(len(question.prompt) for question in asked)
+    assert style.grader
+
+    def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         return torch.tensor([tokenizer.has_ended(row, style.stop) for row in ids[:, width:].tolist()], device=DEVICE)
 
     options = {"stopping_criteria": [has_ended]} if style.stop else {}
-    generated = stock.generate([question.prompt for question in asked], route, style.max_new_tokens, **options)
-    verdicts = []
-    for question, tokens in zip(asked, generated, strict=True):
-        end = next((at + 1 for at, token in enumerate(tokens) if token in tokenizer.stop_tokens), None)
-        verdicts.append(
-            style.grader.grade(tokenizer.reply(tokens[:end], style.stop), question.example.answer) == "correct"
-        )
-    return verdicts
+    generated = stock.generate([question.prompt for question in asked], style.max_new_tokens, route, **options)
+    replies = (tokenizer.reply(until_stop(tokens, tokenizer), style.stop) for tokens in generated)
+    return [style.grader.grade(one, q.example.answer) == "correct" for q, one in zip(asked, replies, strict=True)]
 
 
-def run(bench: Bench) -> None:
-    for dtype, lm in bench.ours.items():
-        for task, method, count, singles in CASES:
-            _case(
-                bench,
-                dtype,
-                questions.ask(task, bench.root, lm.tokenizer),
-                method,
-                count * bench.scale,
-                singles,
-            )
-
-
-def _case(bench: Bench, dtype: str, pool: list[Question], method: str, count: int, singles: int) -> None:
-    lm, stock, found = bench.ours[dtype], bench.theirs[dtype], {}
-    menu = [routes.dense(lm.num_layers), *routes.one_edit_routes(lm.num_layers)]
-
-    def search() -> None:
-        proposers = {q: Sweep(menu) if method == "sweep" else MCTS(lm.num_layers, seed=q.id) for q in pool[:count]}
-        found.update(search_chunk(lm.replicas.decoders[0], lm.tokenizer, proposers))
-
-    taken = bench.time(search)
-    pairs = [(question, rollout) for question, tried in found.items() for rollout in tried]
-    ours, title = len(pairs) / taken, f"search: {pool[0].task}, {method}"
-    theirs = functools.partial(rollouts, stock, lm.tokenizer)
-
-    # Each question in turn, so that the sample has the same prompt lengths.
-    rng, verdicts = random.Random(0), []
-    asked = [pool[index % count] for index in range(singles)]
-    sample = [(question, rng.choice(found[question])) for question in asked]
-    stock.generate([asked[0].prompt[:4]], menu[0], 1)
-    taken = seconds(lambda: verdicts.extend(theirs([question], rollout.route)[0] for question, rollout in sample))
-    if dtype == "float32" and verdicts != [rollout.correct for _, rollout in sample]:
-        raise SystemExit(f"{title}: the verdicts differ from PyTorch's")
-    bench.compare(f"{title}, one generate per rollout", dtype, "rollouts/s", ours, singles / taken)
-
-    # The best case for PyTorch: full batches of one route, although MCTS gives few questions the same one.
-    best = 0.0
-    for size in BATCH_SIZES:
-        batch = [pool[index % count] for index in range(size)]
-        taken = seconds(functools.partial(theirs, batch, rng.choice(pairs)[1].route))
-        best = max(best, size / taken)
-        if taken > 8:  # bound by arithmetic already, so a larger batch only takes longer
-            break
-    bench.compare(f"{title}, batched generate", dtype, "rollouts/s", ours, best)
+def until_stop(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Without the padding that follows a stop token."""
+    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in tokenizer.stop_tokens), None)]

@@ -1,63 +1,78 @@
-"""The paper's 25 epochs, against a backbone pass for each example in each epoch."""
+"""Gate training, against PEFT's (IA)^3 on the same batches and the same loss."""
 
 import tempfile
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
 
 import numpy as np
+import peft
 import torch
 
-from benchmarks import questions
-from benchmarks.bench import Bench, seconds
-from benchmarks.models import DEVICE, Stock
-from drllm_jax import routes
-from drllm_jax.inference.wave import Request
+from benchmarks import inputs
+from benchmarks.bench import Bench, timed
+from benchmarks.stock import Stock, logprobs
+from drllm_jax import config, routes
+from drllm_jax.engine.replicas import Replicas
+from drllm_jax.methods import gates
+from drllm_jax.methods.batches import Lesson
+from drllm_jax.methods.trainer import Recipe
 from drllm_jax.storage import Folder
-from drllm_jax.train import features, paper
+from drllm_jax.store.checkpoints import Progress
+from drllm_jax.tasks.prompts import Question
 
 
-def torch_step(stock: Stock, routers: torch.nn.ModuleList, optimiser: torch.optim.Optimizer, prompts: list) -> None:
-    """A whole batch shares one backbone pass, although labelled routes would differ. That favours PyTorch."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[*prompt, *[0] * (width - len(prompt))] for prompt in prompts], device=DEVICE)
-    with torch.no_grad():
-        backbone = stock.unroll(routes.dense(len(routers))).model
-        states = torch.stack(backbone(ids, output_hidden_states=True, use_cache=False).hidden_states[:-1])
-        pooled = [
-            states[:, row, : len(p) // 8 * 8].float().unflatten(1, (8, -1)).mean(2) for row, p in enumerate(prompts)
-        ]
-    logits = torch.stack([router(x).mean(1) for router, x in zip(routers, torch.stack(pooled, 1), strict=True)])
-    surprise = -logits.log_softmax(-1)[..., 1]
-    optimiser.zero_grad()
-    loss = ((1 - (-surprise).exp()) ** 2 * surprise).mean()
-    loss.backward()
-    optimiser.step()
-    loss.item()
+def lesson(question: Question) -> Lesson:
+    if question.style.kind == "choices":
+        return Lesson(question.prompt, question.continuations, question.gold)
+    return Lesson(question.prompt, (question.target,))
+
+
+def train(replicas: Replicas, lessons: Sequence[Lesson], steps: int, drop: int = 0) -> list[Sequence[Lesson]]:
+    """Runs the product's own loop, with one lesson to validate on, and returns its batches."""
+    spec, recipe = replicas.spec, Recipe(**config.default().gates.to_dict())
+    trainer = gates.trainer_for(replicas, np.ones((spec.num_layers, 2, spec.width), np.float32), recipe)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(trainer, "gradient", wraps=trainer.gradient) as spy,
+    ):
+        options = {"steps": steps, "batch_size": recipe.batch_size, "drop": drop, "seed": 0, "title": "gates"}
+        trainer.fit(
+            lessons, lessons[:1], routes.dense(spec.num_layers), progress=Progress(Folder(scratch), "x"), **options
+        )
+    return [call.args[-1] for call in spy.call_args_list]
 
 
 def run(bench: Bench) -> None:
-    for dtype in bench.ours:
-        _one(bench, dtype)
+    _compare(bench, "arithmetic", "gate training, arithmetic", steps=6 * bench.scale)
+    _compare(bench, "arc", "gate training, ranked ARC", steps=2 * bench.scale)
 
 
-def _one(bench: Bench, dtype: str) -> None:
-    lm, recipe = bench.ours[dtype], paper.Recipe()
-    spec, menu = lm.replicas.spec, routes.one_edit_routes(lm.num_layers)
-    prompts = [question.prompt for question in questions.ask("arc", bench.root, lm.tokenizer)[: 32 * bench.scale]]
-    labels = [menu[index] for index in np.random.default_rng(0).integers(len(menu), size=len(prompts))]
+def _compare(bench: Bench, task: str, title: str, steps: int) -> None:
+    lessons = list(map(lesson, inputs.questions(task, bench.data, bench.lm.tokenizer, 512, ranked=True)))
+    train(bench.lm.replicas, lessons, steps)
+    ours = timed(lambda: train(bench.lm.replicas, lessons, steps))
+    count = sum(map(len, ours.result))
+    stock = bench.faster(lambda stock: _peft_seconds(stock, [lessons[: 4 // len(lessons[0].replies) or 1]]))
+    bench.compare(title, "examples", count, ours, stock, lambda stock: count / _peft_seconds(stock, ours.result))
 
-    def train() -> None:
-        windows = features.pool(lm.replicas.decoders[0], list(map(Request, prompts, labels)), 8, spec.num_layers)
-        data = paper.Labelled(windows, np.array(list(map(len, prompts))), np.array(labels, np.int32))
-        with tempfile.TemporaryDirectory() as scratch:
-            paper.fit(data, np.arange(len(prompts)), np.arange(0), recipe, seed=0, progress=Folder(scratch))
 
-    ours = recipe.epochs * len(prompts) / bench.time(train)
-    nn = torch.nn
-    routers = nn.ModuleList(
-        nn.Sequential(nn.Linear(spec.width, 128), nn.GELU("tanh"), nn.Linear(128, 3)) for _ in range(spec.num_layers)
-    ).to(DEVICE)
-    optimiser = torch.optim.AdamW(routers.parameters())
-    torch_step(bench.theirs[dtype], routers, optimiser, [prompts[0][:8]])
-    # One step, on the middle half by length: batching by length would spare PyTorch most padding.
-    middle = sorted(prompts, key=len)[len(prompts) // 2 - 8 :][:16]
-    theirs = 16 / seconds(lambda: torch_step(bench.theirs[dtype], routers, optimiser, middle))
-    bench.compare("training, 25 epochs with pooling", dtype, "examples/s", ours, theirs)
+def _peft_seconds(stock: Stock, batches: Sequence[Sequence[Lesson]]) -> float:
+    model: Any = peft.get_peft_model(stock.unrolled(), peft.IA3Config(task_type="CAUSAL_LM"))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.Adam(trained, 1e-2)
+
+    def step(batch: Sequence[Lesson]) -> float:
+        pairs = [(one.prompt, reply) for one in batch for reply in one.replies]
+        sums = logprobs(model.get_base_model(), pairs).split([len(one.replies) for one in batch])
+        gold = [(own.log_softmax(0) if len(own) > 1 else own)[one.gold] for one, own in zip(batch, sums, strict=True)]
+        loss = -torch.stack(gold).sum() / sum(one.weight for one in batch)
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        return loss.item()
+
+    seconds = timed(lambda: list(map(step, batches))).seconds
+    model.unload()
+    return seconds
