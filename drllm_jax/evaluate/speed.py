@@ -16,7 +16,7 @@ from drllm_jax.tasks.tokenizer import Tokenizer
 NEW_TOKENS = 32  # replies are cut here, or a reasoning task would take minutes
 QUESTIONS = 32
 _ALONE = 4  # questions that are timed one by one
-_SECONDS = 1.5  # for each of the two measurements, after the first round
+_SECONDS = 1.5  # for each of the two measurements
 _ROUNDS = 7
 
 
@@ -56,7 +56,9 @@ def alternate(jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         job()
     times, order = {name: list[float]() for name in jobs}, list(jobs)
     for done in range(_ROUNDS):
-        if done >= 2 and sum(map(sum, times.values())) > _SECONDS:
+        spent = sum(map(sum, times.values()))
+        # A second round evens out the order, and is given up only where the first was long.
+        if spent > (_SECONDS if done >= 2 else 4 * _SECONDS):
             break
         for name in order:
             times[name].append(_seconds(jobs[name]))

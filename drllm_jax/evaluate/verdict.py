@@ -66,8 +66,9 @@ def finding(facts: Facts) -> str:
     else:
         low, high = routed["delta_ci95"]
         effect = "helps" if low > 0 else "hurts" if high < 0 else "makes no clear difference"
+        change = tables.change(routed) if is_text else _change(routed)
         text = (
-            f"Routing {effect} on {unseen}: {before} dense, {tables.score(routed)} routed ({_change(routed).removesuffix(' perplexity')}, "
+            f"Routing {effect} on {unseen}: {before} dense, {tables.score(routed)} routed ({change}, "
             f"95% interval {tables.interval(routed)}), at {routed['layer_share']:.1%} of the layers."
         )
     if facts.chance is not None:
