@@ -26,5 +26,6 @@ def get_config(name: str = "llama-3.2-3b-instruct") -> ConfigDict:
     config.search.method = "mcts"
     config.search.chunk_size = 128
     config.train.max_labels.update(LABELS)
+    config.routing.methods = "paper,value,fixed"
     config.routing.ship = "paper"
     return config

@@ -10,8 +10,10 @@ def get_config() -> ConfigDict:
     config.data.max_train = 1200
     config.data.max_validation = 200
     config.data.max_test = 300
-    config.search.screen = 64
-    config.search.edits = 8
-    config.eval.budgets = (0.97,)
-    config.eval.budget_questions = 100
+    config.gates.epochs = 1.0
+    # A small search, so that the paper's routers stand beside the gates.
+    config.routing.methods = "gates,paper"
+    config.search.screen = 32
+    config.search.edits = 2
+    config.train.epochs = 10
     return config

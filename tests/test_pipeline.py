@@ -10,11 +10,11 @@ import pytest
 
 from drllm_jax import RoutedLM, generate, main, pipeline, routes
 from drllm_jax.errors import InputError
-from drllm_jax.evaluate.shipped import Selection
+from drllm_jax.methods import value
 from drllm_jax.search import driver
 from drllm_jax.storage import Folder
+from drllm_jax.store.shipped import Selection
 from drllm_jax.tasks import arc
-from drllm_jax.train import value
 from tests import planted, tiny
 
 
