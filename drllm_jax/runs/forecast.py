@@ -1,6 +1,6 @@
 """The time, memory and disk that a run will take, from the model's shapes and the size of its questions."""
 
-import os
+import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,7 +37,8 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, sample: Sequence[Question], train: int, validation: int, test: int) -> "Workload":
         sample = spread(sample, 256)
-        shared = len(os.path.commonprefix([question.prompt for question in sample]))  # type: ignore[type-var]
+        columns = zip(*(question.prompt[:-1] for question in sample), strict=False)
+        shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
         tokens = [(len(question.prompt) - shared, *_reply_tokens(question)) for question in sample]
         return cls(train, validation, test, *np.mean(tokens, axis=0).tolist())
 

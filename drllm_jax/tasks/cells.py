@@ -27,9 +27,10 @@ def parsed(text: str) -> list[Any] | dict[Any, Any] | None:
         if not items or not re.fullmatch(r"[\[(]?[\s,]*[\])]?", rest):
             value = _structure(text)
             return value if isinstance(value, list | dict) else None
-        is_bare = any(number for _, number in items)
+        bare = re.sub(_QUOTED, "''", text)
         # In `1,500, 2,500` a comma may part two items, or the digits of one.
-        if is_bare and (text[0] not in "[(" or (re.search(r"\d,\d", text) and re.search(r"[,\d] ", text))):
+        is_unclear = re.search(r"\d,\d", bare) and re.search(r"[,\d] ", bare)
+        if is_unclear or (text[0] not in "[(" and any(number for _, number in items)):
             return None
         return [number or _structure(quoted) for quoted, number in items]
     except (ValueError, SyntaxError, TypeError, RecursionError):
@@ -83,7 +84,7 @@ def turns(row: Row, column: str) -> Turns:
 
 
 def _turn(message: dict[str, Any], row: Row, column: str) -> tuple[str, str]:
-    role = str(message.get("role") or message.get("from")).strip().lower()
+    role = str(message.get("role") or message.get("from") or "").strip().lower()
     if role not in _ROLES:
         raise InputError(f"{row.where}: a message's role must be system, user or assistant, not {role!r}")
     content = next((message[key] for key in ("content", "value", "text") if message.get(key) is not None), None)

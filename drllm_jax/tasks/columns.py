@@ -48,7 +48,7 @@ _CHOICES = _names("choices, options, endings, answer choices, alternatives, cand
 _ONE_CHOICE = re.compile(r"(option|opt|op|choice|answer|alternative|ending|sol|) ?\(?([a-z]|\d\d?)[.)]?")
 _ALIASES = _names("aliases, answer aliases, accepted, accepted answers, answers")
 _METADATA = re.compile(
-    r"(.* )?(id|idx|index|uid|url|date|time|timestamp)|unnamed.*|source|meta|metadata|title|split|lang|language|system"
+    r"(.* )?(id|idx|index|uid|url|date|time|timestamp)|unnamed.*|source|meta|metadata|title|split|system"
 )
 _SAMPLE = 2000  # rows by which a column without a usual name is judged
 
@@ -98,9 +98,9 @@ def find(table: Table, given: Mapping[str, str], *, is_text: bool) -> Roles:
     def first(names: Sequence[str], taken: Sequence[str] = ()) -> str:
         return next((spelled[name] for name in names if name in spelled and spelled[name] not in taken), "")
 
-    if first(_CONVERSATIONS) and not stated.get("question") and "answer" not in spelled:
-        if isinstance(cell := table.rows[0].get(first(_CONVERSATIONS)), list) or str(cell).startswith("["):
-            return Roles(conversation=first(_CONVERSATIONS), system=first(["system"]))
+    is_chat = str(table.rows[0].get(first(_CONVERSATIONS))).startswith("[") and first(_CONVERSATIONS)
+    if is_chat and not stated.get("question") and "answer" not in spelled:
+        return Roles(conversation=first(_CONVERSATIONS), system=first(["system"]))
     choices = stated.get("choices", (first(_CHOICES),) if first(_CHOICES) else _choice_columns(spelled))
     question = stated.get("question") or _pair(spelled)
     answers = stated.get("answer") or _ranked(_ANSWERS, spelled, question)
@@ -108,14 +108,19 @@ def find(table: Table, given: Mapping[str, str], *, is_text: bool) -> Roles:
     others = [name for name in table.columns if not _METADATA.fullmatch(column_key(name))]
     others = [name for name in others if name not in (*question, *questions, *answers, *choices)]
     passage = first(_TEXTS) if "question" not in stated else question[0] if len(question) == 1 else ""
-    if passage and not stated.get("answer") and (is_text and not answers or not (answers or others or choices)):
+    is_asked_for = is_text and not stated.get("answer") and (not answers or passage in (*question, *questions))
+    if passage and (is_asked_for or not (answers or others or choices)):
         return Roles(passage=passage)
+    # What a column holds suggests its role, and settles it only if no other column is left over.
+    has_spare = len(others) > (not answers) + (not questions)
+    unsure = {role for role, found in (("question", questions), ("answer", answers)) if has_spare and not found}
     if not answers:
         answers = _judged(table, others, lambda cells: 2 <= len(set(cells)) <= len(cells) / 2 and not _is_prose(cells))
     if not questions:
         questions = _judged(table, [name for name in others if name not in answers], _is_prose)
-    if len(questions) != 1 or len(answers) != 1:
-        raise _unclear(table, questions, answers, passage)
+    candidates = {"question": questions, "answer": answers}
+    if open_roles := {role: found for role, found in candidates.items() if len(found) != 1 or role in unsure}:
+        raise _unclear(table, open_roles, may_be_text=bool(passage))
     question, answer = question or questions, answers[0]
     return Roles(
         question,
@@ -166,16 +171,15 @@ def _judged(table: Table, names: Sequence[str], fits: Callable[[list[str]], bool
     return tuple(name for name in names if fits(cells[name]))
 
 
-def _unclear(table: Table, questions: Sequence[str], answers: Sequence[str], passage: str) -> InputError:
-    """One message with every flag that is needed."""
-    flags = []
-    for role, found in (("question", questions), ("answer", answers)):
-        if len(found) != 1:
-            flags.append(f"--config.data.columns.{role}=NAME" + (f" ({' or '.join(found)})" if found else ""))
-    remedy = f"add {' and '.join(flags)}"
-    if passage and not answers:
+def _unclear(table: Table, open_roles: Mapping[str, Sequence[str]], *, may_be_text: bool) -> InputError:
+    """One message with every flag that is needed, and each role's likely columns."""
+    remedy = "add " + " and ".join(
+        f"--config.data.columns.{role}=NAME" + (f" (perhaps {' or '.join(found)})" if found else "")
+        for role, found in open_roles.items()
+    )
+    if may_be_text and "answer" in open_roles:
         remedy += ", or --config.prompt.grader=perplexity if it is plain text"
     elif len(table.columns) == 1:
-        remedy = "add a column of answers, or name the column 'text' if it is plain text"
+        remedy = "it needs columns such as text,label or question,answer, or the one column text"
     listed = ", ".join(repr(name[:40]) for name in table.columns[:12])
     return InputError(f"{table.location}: its columns ({listed}) leave the task unclear; {remedy}")

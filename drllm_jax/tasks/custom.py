@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import shlex
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -124,12 +125,13 @@ def _are_choices(table: Table, roles: Roles) -> bool:
 def _refuse_unseen_options(examples: Sequence[Example], table: Table, roles: Roles) -> None:
     """Answers that are letters, of options which neither the question nor a known column holds."""
     others = roles.unused(table)
-    if others and not roles.names_labels and all(re.fullmatch("[A-J]", example.answer) for example in examples):
-        if not any(re.search(r"\b[Aa][.):].*\b[Bb][.):]", example.question, re.DOTALL) for example in examples[:20]):
-            raise InputError(
-                f"{table.location}: the answers are letters, so name the options' columns with "
-                f"--config.data.columns.choices={','.join(others)}, or add --config.prompt.grader=exact"
-            )
+    are_letters = not roles.names_labels and all(re.fullmatch("[A-J]", example.answer) for example in examples)
+    are_shown = any(re.search(r"(?is)\ba[.):].*\bb[.):]", example.question[-2000:]) for example in examples[:20])
+    if others and are_letters and not are_shown:
+        raise InputError(
+            f"{table.location}: the answers are letters, so name the options' columns with "
+            f"--config.data.columns.choices={shlex.quote(','.join(others))}, or add --config.prompt.grader=exact"
+        )
 
 
 def _single(examples: Sequence[Example], rows: Sequence[Row], roles: Roles) -> list[str]:

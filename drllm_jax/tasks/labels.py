@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 from drllm_jax.errors import InputError
@@ -69,4 +70,5 @@ def _tidy(answer: str) -> str:
 
 
 def _key(answer: str) -> str:
-    return _tidy(answer).casefold()
+    """Equal for the ways in which people type one label."""
+    return unicodedata.normalize("NFKC", _tidy(answer)).casefold().removesuffix(".") or answer

@@ -84,7 +84,7 @@ def ask_all(task: str, examples: Sequence[Example], style: Style, tokenizer: Tok
     texts = [render(example, style, tokenizer) for example in examples]
     is_passage = [style.perplexity and not text for text in texts]
     opened = [e.answer if passage else text for e, text, passage in zip(examples, texts, is_passage, strict=True)]
-    encoded = [tokenizer._ids(text) if style.chat else tokenizer.encode(text) for text in opened]
+    encoded = tokenizer.encode_many(opened, opening=not style.chat)
     return [
         # A passage is predicted from its first token, which is BOS if the tokeniser adds one.
         Question(task, example, style, "", ids[:1], (ids[1:],), target=ids[1:])

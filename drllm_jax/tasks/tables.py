@@ -64,7 +64,7 @@ class Table(NamedTuple):
         if not count:
             raise InputError(f"{self.location}: no column {column!r} among {self.columns}; see data.columns")
         if count > 1:
-            raise InputError(f"{self.location}: more than one column {column!r} among {self.columns}")
+            raise InputError(f"{self.location}: more than one column {column_key(column)!r} among {self.columns}")
 
 
 def read(location: str, split: str, expected: Set[str], encoding: str) -> Table:

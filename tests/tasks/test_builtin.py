@@ -7,7 +7,7 @@ import pytest
 from drllm_jax import config as configuration
 from drllm_jax.errors import InputError
 from drllm_jax.tasks import arithmetic, dart, registry
-from tests import planted
+from tests.tasks import files
 
 
 def load(tasks, root="", chat=False, **limits):
@@ -60,10 +60,16 @@ def fake_hub(monkeypatch):
     def load_dataset(name, subset, split):
         rows = {
             "allenai/ai2_arc": ARC.get((subset, split)),
-            "hkust-nlp/dart-math-pool-math": POOL * 3,
             "EleutherAI/hendrycks_math": [
-                {"problem": subset, "level": "Level 1", "solution": "\\boxed{1}, no: \\boxed{\\frac{1}{2}}"}
-            ],
+                {
+                    "problem": row["query"],
+                    "level": f"Level {row['query_metadata']['level']}",
+                    "solution": f"So \\boxed{{{row['gt_ans']}}}.",
+                }
+                for row in POOL
+            ]
+            if split == "train"
+            else [{"problem": subset, "level": "Level 1", "solution": "So $\\boxed{\\frac{1}{2}}$."}],
         }
         return datasets.Dataset.from_list(rows[name])
 
@@ -74,7 +80,7 @@ def fake_hub(monkeypatch):
 def test_arc_from_the_hub_and_from_a_folder(fake_hub, tmp_path):
     for (subset, split), rows in ARC.items():
         (tmp_path / "ai2_arc" / subset).mkdir(parents=True, exist_ok=True)
-        planted.save(tmp_path / "ai2_arc" / subset / f"{split}.jsonl", rows)
+        files.save(tmp_path / "ai2_arc" / subset / f"{split}.jsonl", rows)
     easy, _ = tasks = load("arc_easy,arc_challenge")
     assert tasks == load("arc_easy,arc_challenge", tmp_path)
     assert {example.question: example.answer for example in easy.splits["train"]} == {
@@ -85,11 +91,16 @@ def test_arc_from_the_hub_and_from_a_folder(fake_hub, tmp_path):
     assert [load("arc_easy", chat=chat)[0].style.max_new_tokens for chat in (True, False)] == [10, 2]
 
 
-def test_dart_is_split_by_question(fake_hub):
+def test_dart_is_split_by_question_and_needs_no_pool(fake_hub, tmp_path):
     (task,) = load("dart_1")
     asked = [example.question for name in ("train", "validation") for example in task.splits[name]]
     assert sorted(asked) == sorted(f"q{index}" for index in range(2, 40, 2))
     assert [example.answer for example in task.splits["test"]] == ["\\frac{1}{2}"] * 7
+    (tmp_path / "dart_math").mkdir()
+    files.save(tmp_path / "dart_math/train.jsonl", POOL * 3)
+    files.save(tmp_path / "dart_math/test.jsonl", [POOL[2] | {"query": "other"}])
+    (copy,) = load("dart_1", tmp_path)
+    assert all(copy.splits[name] == task.splits[name] for name in ("train", "validation"))
 
 
 def test_a_missing_file_is_named(tmp_path):
