@@ -37,7 +37,14 @@ def adopt_selection(run: Run) -> None:
     with contextlib.suppress(DamagedError):  # the train stage makes it again
         found = Selection.find(run.workdir)
         if found and "tokenizer" not in found.model and found.settings == _training_identity(run):
-            dataclasses.replace(found, settings=run.training_identity, model=run.model).write(run.workdir)
+            # Only what ships is needed, and candidates may have been deleted to save space.
+            kept = {
+                name: stored
+                for name, stored in found.checkpoints.items()
+                if name == "routed" or run.workdir.exists(f"routers/{stored}.json")
+            }
+            adopted = dataclasses.replace(found, settings=run.training_identity, model=run.model, checkpoints=kept)
+            adopted.write(run.workdir)
 
 
 def _search_identity(run: Run) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def test_a_selection_is_evaluated_and_exported_as_it_is(sample):
     expected, settings = json.loads((sample / "expected.json").read_text()), stored_config(sample)
     pipeline.execute(settings, str(sample / "run"), ["evaluate", "export"])
     results = json.loads((sample / "run/eval/results.json").read_text())["custom"]
-    assert {"routed", "paper", "value", "search_ceiling"} <= results.keys()
+    assert {"routed", "paper", "search_ceiling"} <= results.keys()
     for lm in (RoutedLM.from_run(sample / "run"), RoutedLM.from_pretrained(sample / "run/export", dtype="float32")):
         assert lm.score(expected["prompts"], [" sun"] * 8) == pytest.approx(expected["scores"], abs=1e-3)
 

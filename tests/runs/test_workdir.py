@@ -118,7 +118,7 @@ def test_damaged_work_is_named_and_redone(model, data, finished, workdir, capsys
     damaged += [workdir / name for name in ("config.json", "search/labels.jsonl", f"routers/{routed}.json")]
     for file in damaged:
         file.write_bytes(file.read_bytes()[:50])
-    with pytest.raises(InputError, match="damaged.*run the train stage"):
+    with pytest.raises(InputError, match=r"damaged.*run the train stage"):
         RoutedLM.from_run(workdir)
     pipeline.execute(config, str(workdir), ["search", "train"])
     warnings = capsys.readouterr().err
