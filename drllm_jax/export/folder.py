@@ -50,8 +50,8 @@ def routed(source: Source, policy: Policy) -> Files:
         "auto_map": {"AutoConfig": f"{_MODELLING}.{config}", "AutoModelForCausalLM": f"{_MODELLING}.{model}"},
         "drllm": _section(policy) | outlets | {"base": {"model_type": spec.model_type}},
     }
-    named = {CONFIG: _json(_stock_config(spec) | own), f"{_MODELLING}.py": code.encode}
-    return tensors.files(_tensors(source, policy, "routed")) | _text_files(source, spec, []) | named
+    files = tensors.files(_tensors(source, policy, "routed")) | {f"{_MODELLING}.py": code.encode}
+    return files | _described(source, _stock_config(spec) | own, [])
 
 
 def routers(policy: Policy) -> Files:
@@ -64,8 +64,9 @@ def unrolled(source: Source, plan: Plan, labels: list[list[int]]) -> Files:
     """A stock model with one plan built in. `labels` holds the tokens of its only replies, if it is a classifier."""
     spec = spec_of(source.base_config)
     config = _stock_config(spec) | spec.unrolled_config(tensors.origins(plan.route))
-    weights = tensors.files(tensors.of_model(source, spec, plan))
-    return weights | _text_files(source, spec, labels) | {CONFIG: _json(config)}
+    if set(config.get("layer_types") or ()) == {"linear_attention"}:
+        config["use_cache"] = False  # transformers' cache needs at least one attention layer
+    return tensors.files(tensors.of_model(source, spec, plan)) | _described(source, config, labels)
 
 
 def size(source: Source, policy: Policy, kind: str) -> int:
@@ -127,9 +128,11 @@ def _tensors(source: Source, policy: Policy, kind: str) -> dict[str, tensors.Ten
 
 
 def _stock_config(spec: Spec) -> dict[str, Any]:
-    """transformers 4 would read a config saved by 5 as theta 10000, so both spellings are written."""
+    """transformers 4 would read a config saved by 5 as theta 10000 and 128 experts, so both spellings are written."""
     config = {key: value for key, value in spec.given.items() if key not in ("drllm", "auto_map", "_name_or_path")}
-    config |= {"architectures": [spec.architecture], **_GREEDY_PIPELINE}
+    config |= {"architectures": [spec.architecture], "use_cache": True, **_GREEDY_PIPELINE}
+    if "num_local_experts" in config:
+        config["num_experts"] = config["num_local_experts"]
     if (rope := config.get("rope_parameters")) and not config.get("rope_scaling"):
         if "rope_theta" in rope.get("sliding_attention", {}):
             config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -140,12 +143,15 @@ def _stock_config(spec: Spec) -> dict[str, Any]:
     return config
 
 
-def _text_files(source: Source, spec: Spec, labels: list[list[int]]) -> Files:
-    tokenizer = Tokenizer(source.folder, source.stop_tokens, spec.vocab)
+def _described(source: Source, config: dict[str, Any], labels: list[list[int]]) -> Files:
+    """A whole model's files, but for its tensors and code."""
+    tokenizer = Tokenizer(source.folder, source.stop_tokens, spec_of(source.base_config).vocab)
+    generation = tokenizers.generation(source, tokenizer, labels) | {"use_cache": config["use_cache"]}
     files: Files = {name: (source.folder / name).read_bytes for name in tokenizers.copied(source)}
     return files | {
         "tokenizer_config.json": _json(tokenizers.settings(source, tokenizer)),
-        "generation_config.json": _json(tokenizers.generation(source, tokenizer, labels)),
+        "generation_config.json": _json(generation),
+        CONFIG: _json(config),
     }
 
 

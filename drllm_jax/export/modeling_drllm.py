@@ -262,7 +262,7 @@ class RoutedCausalLM:
                     layer.get_submodule(outlet).register_forward_hook(functools.partial(_apply_gate, part))
         else:
             model.routers, model.gates = nn.ModuleList(Router(policy, width) for _ in model.layers), None
-        self._keep_in_fp32_modules_strict = ["routers" if model.gates is None else "gates"]
+        self._keep_in_fp32_modules_strict = ["routers"] if model.gates is None else ["gates.scales", "gates.domain"]
         model.register_forward_pre_hook(_start_routing, with_kwargs=True)
         _load_like(config.model_type, config.drllm["base"]["model_type"])
 

@@ -4,14 +4,15 @@ python consumer.py PROMPTS_JSON FOLDER...
 """
 
 import json
+import pathlib
 import sys
 
 sys.modules["jax"] = sys.modules["drllm_jax"] = None
 
 import torch  # noqa: E402
-from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline  # noqa: E402
 
-NEW = 6
+NEW = 8  # more than the tiny models' window
 prompts = json.loads(sys.argv[1])
 
 
@@ -27,7 +28,8 @@ def pad(rows, left=True):
 
 def new_tokens(model, rows, **options):
     batch = pad(rows)
-    return model.generate(**batch, max_new_tokens=NEW, **options)[:, batch["input_ids"].shape[1] :].tolist()
+    tokens = model.generate(**batch, max_new_tokens=NEW, eos_token_id=None, **options)
+    return tokens[:, batch["input_ids"].shape[1] :].tolist()
 
 
 def by_hand(model, prompt):
@@ -39,34 +41,50 @@ def by_hand(model, prompt):
     return tokens
 
 
-found = []
+def use_stock(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, dtype=torch.float32)
+    return {"tokens": new_tokens(model, prompts)}
+
+
+def use_routed(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+    tokens, lengths = new_tokens(model, prompts), list(map(len, prompts))
+    answered = pad([prompt + reply for prompt, reply in zip(prompts, tokens, strict=True)], left=False)
+    logits = model(**answered, prompt_lengths=lengths).logits
+    found = {
+        "routes": model.route(**pad(prompts)),
+        "tokens": tokens,
+        "logits": [row[length + NEW - 1].tolist() for row, length in zip(logits, lengths, strict=True)],
+        "by_hand": by_hand(model, prompts[0]),
+        "beams": new_tokens(model, prompts[:2], num_beams=3),
+        "given": new_tokens(model, prompts[:1], routes=[[0, 2, 1, 0]])[0],
+    }
+    return found | (use_further(folder, model) if model.config.model_type == "drllm_llama" else {})
+
+
+def use_further(folder, model):
+    """What is the same code for every family."""
+    try:
+        AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+        refused = False
+    except ValueError:
+        refused = True
+    low = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.bfloat16)
+    low.generate(**pad(prompts), max_new_tokens=2)
+    policy = low.model.routers or low.model.gates
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    generator = pipeline("text-generation", model=folder, trust_remote_code=True)
+    return {
+        "refused": refused,
+        "uncached": new_tokens(model, prompts, use_cache=False),
+        "policy_types": sorted({str(weight.dtype) for weight in policy.parameters()}),
+        "chat": tokenizer.apply_chat_template(
+            [{"role": "user", "content": "hi"}], tokenize=False, add_generation_prompt=True
+        ),
+        "pipeline": [generator("red cat", max_new_tokens=NEW, **how) for how in ({}, {"do_sample": False})],
+    }
+
+
 with torch.no_grad():
-    for folder in sys.argv[2:]:
-        try:
-            AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
-            refused = False
-        except ValueError:
-            refused = True
-        model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
-        low = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.bfloat16)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-        lengths = [len(prompt) for prompt in prompts]
-        logits = model(**pad([[*prompt, 7, 8, 9] for prompt in prompts], left=False), prompt_lengths=lengths).logits
-        layers = model.config.num_hidden_layers
-        found.append(
-            {
-                "refused": refused,
-                "routes": model.route(**pad(prompts)),
-                "tokens": new_tokens(model, prompts),
-                "uncached": new_tokens(model, prompts, use_cache=False),
-                "by_hand": by_hand(model, prompts[0]),
-                "beams": new_tokens(model, prompts[:3], num_beams=3),
-                "given": new_tokens(model, prompts[:1], routes=[[0, 2] + [1] * (layers - 2)]),
-                "logits": [row[length + 1, :320].tolist() for row, length in zip(logits, lengths, strict=True)],
-                "router_types": sorted({str(weight.dtype) for weight in low.model.routers.parameters()}),
-                "chat": tokenizer.apply_chat_template(
-                    [{"role": "user", "content": "hi"}], tokenize=False, add_generation_prompt=True
-                ),
-            }
-        )
-print(json.dumps(found))
+    is_routed = {folder: pathlib.Path(folder, "modeling_drllm.py").exists() for folder in sys.argv[2:]}
+    print(json.dumps({folder: (use_routed if routed else use_stock)(folder) for folder, routed in is_routed.items()}))
