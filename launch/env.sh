@@ -34,6 +34,11 @@ usage() {
   exit 2
 }
 
+# install_for FLAG...: installs what a run with these flags needs.
+install_for() {
+  if [[ "$*" == *gs://* ]]; then install gcs; else install; fi
+}
+
 # install EXTRA...: the device's build of JAX comes on top.
 install() {
   local device extras stamp

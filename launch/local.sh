@@ -12,9 +12,7 @@ if [[ ${1:-} == --print ]]; then
   DRLLM_PRINT=1
   shift
 fi
-extras=()
-[[ "$*" == *gs://* ]] && extras=(gcs)
-install ${extras[@]+"${extras[@]}"}
+install_for "$@"
 [[ ${1:-} == --install ]] && exit
 # With exec, a signal sent to this script reaches the run itself.
 [[ -n ${DRLLM_PRINT:-} ]] || exec "$venv/bin/python" -m drllm_jax.main "$@"

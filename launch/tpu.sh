@@ -4,10 +4,12 @@
 #   launch/tpu.sh [--print] create NAME ZONE ACCELERATOR_TYPE RUNTIME_VERSION [more gcloud flags]
 #   launch/tpu.sh [--print] setup  NAME ZONE
 #   launch/tpu.sh [--print] run    NAME ZONE --config=FILE --workdir=gs://BUCKET/DIR [more flags]
+#   launch/tpu.sh [--print] stop   NAME ZONE
 #   launch/tpu.sh [--print] delete NAME ZONE
 #
 # setup copies this checkout's tracked files to every worker and installs them. If HF_TOKEN is set, it goes
-# along as a private file, so that it appears in no command line and no log.
+# along as a private file, so that it appears in no command line and no log. A run outlives its SSH session:
+# the same command follows it again, and stop ends it.
 # Remote commands are written with single quotes on purpose: they expand on the workers.
 # shellcheck disable=SC2016
 set -euo pipefail
@@ -18,7 +20,7 @@ if [[ ${1:-} == --print ]]; then
   DRLLM_PRINT=1
   shift
 fi
-(($# >= 3)) || usage 4,7
+(($# >= 3)) || usage 4,8
 action=$1 name=$2 zone=$3
 shift 3
 
@@ -27,7 +29,7 @@ on_all_workers() { tpu ssh "$name" --worker=all --command="$1"; }
 
 case $action in
   create)
-    (($# >= 2)) || usage 4,7
+    (($# >= 2)) || usage 4,8
     tpu create "$name" --accelerator-type="$1" --version="$2" "${@:3}"
     ;;
   setup)
@@ -45,9 +47,11 @@ python3 -m pip install --quiet --target "$HOME/.drllm_uv" --upgrade uv
 DRLLM_DEVICE=tpu launch/local.sh --install'
     ;;
   run)
-    (($# >= 1)) || usage 4,7
-    on_all_workers "cd drllm_jax && DRLLM_DEVICE=tpu launch/local.sh --distributed$(printf ' %q' "$@")"
+    (($# >= 1)) || usage 4,8
+    start="launch/detached.sh run $(date +%s)-$$ launch/local.sh --distributed$(printf ' %q' "$@")"
+    on_all_workers "cd drllm_jax && DRLLM_DEVICE=tpu $start"
     ;;
+  stop) on_all_workers 'drllm_jax/launch/detached.sh stop' ;;
   delete) tpu delete "$name" "$@" ;;
-  *) usage 4,7 ;;
+  *) usage 4,8 ;;
 esac

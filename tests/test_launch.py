@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -12,12 +13,17 @@ from tests import tiny
 
 AWKWARD = '--config.prompt.template=it\'s {question} $(touch pwned) `id` "x"\n*'
 TOKEN = "hf_not_a_real_token"
-RECORDER = f"""#!{sys.executable}
-import json, os, pathlib, sys
+RECORDER = f"""#!{sys.executable} -S
+import json, os, pathlib, sys, time
 name, arguments = pathlib.Path(sys.argv[0]).name, sys.argv[1:]
 files = {{os.path.basename(a): os.stat(a).st_mode & 0o777 for a in arguments if os.path.isfile(a)}}
 call = {{"name": name, "arguments": arguments, "files": files, "input": sys.stdin.read() if name == "sbatch" else ""}}
-print(json.dumps(call), file=open(os.environ["CALLS"], "a"))
+print(json.dumps(call), file=open(os.environ["CALLS"], "a"), flush=True)
+if "drllm_jax.main" in arguments:
+    print("working", flush=True)
+    while os.path.exists(os.environ.get("HOLD", "")):
+        time.sleep(0.02)
+    sys.exit(int(os.environ.get("STATUS", 0)))
 """
 
 
@@ -32,6 +38,7 @@ def shell(tmp_path):
         "PATH": f"{tmp_path}/bin:{os.environ['PATH']}",
         "CALLS": str(log),
         "HF_TOKEN": TOKEN,
+        "HOME": str(tmp_path),
     }
     environment |= {"DRLLM_VENV": str(tmp_path), "DRLLM_DEVICE": "cpu"}
 
@@ -43,6 +50,7 @@ def shell(tmp_path):
         assert TOKEN not in log.read_text() + result.stdout + result.stderr and not (tmp_path / "pwned").exists()
         return [json.loads(line) for line in log.read_text().splitlines()], result.stdout
 
+    run.environment = environment
     return run
 
 
@@ -74,12 +82,63 @@ def test_tpu(shell, tmp_path):
     assert install["arguments"][-1].endswith("[tpu]") and run["arguments"][2:] == ["--distributed", AWKWARD]
 
 
+@pytest.fixture
+def remote(shell, tmp_path):
+    """What `tpu.sh` would have a worker's shell run."""
+    (tmp_path / "drllm_jax").symlink_to(tiny.ROOT)
+
+    def command(action, *flags):
+        (call,), _ = shell("tpu.sh", action, "pod", "zone-a", *flags)
+        return call["arguments"][-2].removeprefix("--command=")
+
+    yield command
+    shell(command("stop"))
+
+
+def drop_the_session(shell, command, tmp_path):
+    (tmp_path / "hold").touch()
+    environment = shell.environment | {"HOLD": str(tmp_path / "hold"), "STATUS": "3"}
+    options = {"env": environment, "cwd": tmp_path, "stdout": subprocess.PIPE, "start_new_session": True}
+    with subprocess.Popen(["bash", "-c", command], **options) as session:
+        assert b"working\n" in session.stdout
+        os.killpg(session.pid, signal.SIGHUP)
+
+
+def test_a_tpu_run_outlives_its_session_and_starts_once(shell, remote, tmp_path):
+    command = remote("run", "--workdir=a")
+    drop_the_session(shell, command, tmp_path)
+    assert shell(remote("run", "--workdir=b"), status=1)[0] == []
+    (tmp_path / "hold").unlink()
+    for _ in range(2):  # gcloud repeats the command, perhaps after the run has ended
+        calls, output = shell(command, status=3)
+        assert calls == [] and "working" in output
+    assert len(shell(remote("run", "--workdir=a"))[0]) == 1
+
+
+def test_stopping_a_tpu_run(shell, remote, tmp_path):
+    command = remote("run", "--workdir=a")
+    drop_the_session(shell, command, tmp_path)
+    shell(remote("stop"))
+    assert shell(command, status=1)[0] == []
+
+
 def test_slurm(shell):
-    (_, submitted), _ = shell("slurm.sh", "2", "4", "--time=10", "--", AWKWARD)
+    (install, fetch, submitted), _ = shell("slurm.sh", "2", "4", "--time=10", "--", "--workdir=gs://b/r", AWKWARD)
+    assert install["arguments"][-1] == f"{tiny.ROOT}[gcs]"
+    assert fetch["arguments"] == ["-m", "drllm_jax.main", "--fetch", "--workdir=gs://b/r", AWKWARD]
     assert {"--nodes=2", "--gpus-per-node=4", "--ntasks-per-node=1", "--time=10"} <= set(submitted["arguments"])
-    (task,), _ = shell(submitted["input"])
+    (task,), _ = shell(submitted["input"], SLURM_CPUS_PER_TASK="")
     assert task["name"] == "srun" and task["arguments"][2] == "JAX_LOCAL_DEVICE_IDS=0,1,2,3"
-    assert task["arguments"][-2:] == ["--distributed", AWKWARD]
+    assert task["arguments"][-3:] == ["--distributed", "--workdir=gs://b/r", AWKWARD]
+    (task,), _ = shell(submitted["input"], SLURM_CPUS_PER_TASK="32")
+    assert task["arguments"][1:3] == ["--cpus-per-task=32", "env"]
+
+
+def test_slurm_submits_nothing_that_could_not_be_fetched(shell):
+    calls, _ = shell("slurm.sh", "1", "1", "--", "--workdir=a", STATUS="1", status=1)
+    assert "sbatch" not in [call["name"] for call in calls]
+    calls, _ = shell("slurm.sh", "1", "1", "--", "--workdir=a", STATUS="1", DRLLM_FETCH="0")
+    assert [call["name"] for call in calls] == ["sbatch"]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 """Bad input ends in a line that names the cause, before any weights load."""
 
 import importlib
-import shutil
+import os
+import subprocess
+import sys
 
+import jax
 import pytest
 
-from drllm_jax import config, main
+from drllm_jax import config, main, pipeline
+from drllm_jax.errors import InputError
 from drllm_jax.model import convert
+from drllm_jax.store import hosts
 from tests import planted, tiny
 
 
@@ -31,15 +36,15 @@ from tests import planted, tiny
         ("--config.mesh.model=4", "does not fit"),
         ("--config.export.route=11", "4 layers"),
         ("--stages=serach", "no stage 'serach'"),
-        ("--stages=train", "run the search stage first"),
+        ("--stages=train --config.routing.methods=value", "run the search stage first"),
         ("--wrokdir=a", "wrokdir"),
         ("stray", "unexpected arguments"),
     ],
 )
 def test_bad_input(model, data, tmp_path, monkeypatch, flag, message):
-    monkeypatch.setattr(convert, "load", lambda *_: pytest.fail("loaded weights"))
+    monkeypatch.setattr(convert, "load", lambda *_, **__: pytest.fail("loaded weights"))
     with pytest.raises(SystemExit) as stopped:
-        main.main(["main", *planted.command(model, data, tmp_path), flag])
+        main.main(["main", *planted.command(model, data, tmp_path), *flag.split()])
     assert stopped.value.code.startswith("error: ") and message in stopped.value.code and "\n" not in stopped.value.code
 
 
@@ -65,17 +70,79 @@ def test_every_field_is_documented():
     ] == []
 
 
-def test_a_dry_run_needs_only_the_config(model, tmp_path, capsys):
-    shutil.copy(f"{model}/config.json", tmp_path)
-    tiny.edit_config(tmp_path, hidden_size=1024, head_dim=256, intermediate_size=4096, vocab_size=32768)
-    flags = [
-        f"--config.model.name={tmp_path}",
-        "--config.model.dtype=float32",
-        "--config.search.method=sweep",
-    ]
-    main.main(["main", "--config", "smollm2_arithmetic", "--dry_run", *flags])
-    output = capsys.readouterr().out
-    assert "0.48 GiB of weights" in output and "49500 search rollouts" in output
-    main.main(["main", "--config=paper", "--dry_run", *flags[:2], "--config.mesh.model=4"])
-    output = capsys.readouterr().out
-    assert "0.12 GiB of weights" in output and "51000 search rollouts" in output
+def test_fetching_loads_no_weights_and_writes_no_workdir(model, data, tmp_path, capsys):
+    command = ["main", *planted.command(model, data, tmp_path / "run"), "--fetch"]
+    main.main(command)
+    assert str(model) in capsys.readouterr().out and not (tmp_path / "run").exists()
+    with pytest.raises(SystemExit, match=r"no file nowhere\.csv"):
+        main.main([*command, "--config.data.train=nowhere.csv"])
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """Runs the command as one of two hosts, with a stand-in for JAX's service, and gives what happened in order."""
+    events = []
+    monkeypatch.delenv("JAX_COORDINATOR_BIND_ADDRESS", raising=False)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: events.append(options))
+    monkeypatch.setattr(pipeline, "execute", lambda *_: events.append("work"))
+    monkeypatch.setattr(hosts, "barrier", lambda: events.append("wait"))
+
+    def run(coordinator, process=0):
+        flags = [f"--coordinator={coordinator}", "--num_processes=2", f"--process_id={process}"]
+        main.main(["main", "--config=quickstart", "--workdir=unused", *flags])
+        return events
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "is_bound"),
+    [("127.0.0.1:80", True), ("[::1]:80", True), ("localhost:80", True), ("a.invalid:80", False)],
+)
+def test_the_coordinator_is_never_bound_to_a_machines_name(joined, coordinator, is_bound):
+    assert joined(coordinator)[0] == {
+        "cluster_detection_method": "deactivate",
+        "coordinator_bind_address": coordinator if is_bound else None,
+    }
+
+
+def test_hosts_wait_for_each_other_before_jax_shuts_down(joined):
+    assert joined("127.0.0.1:80", process=1)[1:] == ["work", "wait"]
+
+
+def test_a_failing_host_does_not_wait(joined, monkeypatch, capsys):
+    def fail(*_):
+        raise InputError("the disk is full")
+
+    statuses = []
+    monkeypatch.setattr(pipeline, "execute", fail)
+    monkeypatch.setattr(main.os, "_exit", statuses.append)
+    assert "wait" not in joined("127.0.0.1:80")
+    assert statuses == [1] and capsys.readouterr().err == "error: the disk is full\n"
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "process", "message"), [("localhost", 0, "HOST:PORT"), ("localhost:80", 2, "below 2")]
+)
+def test_bad_hosts(joined, coordinator, process, message):
+    with pytest.raises(SystemExit, match=message):
+        joined(coordinator, process)
+
+
+def test_the_terminal_shows_any_text_and_no_library_noise():
+    script = """if True:
+        import logging
+        from drllm_jax.errors import plain_errors
+        with plain_errors():
+            import huggingface_hub.utils.logging
+            logging.basicConfig(level=logging.INFO)
+            logging.getLogger("httpx").info("HTTP Request: GET")
+            logging.getLogger("huggingface_hub.utils").warning("unauthenticated requests")
+            logging.getLogger("jax").warning("a GPU may be present")
+            print("caf\\u00e9")
+    """
+    environment = {name: value for name, value in os.environ.items() if "VERBOS" not in name}
+    environment["PYTHONIOENCODING"] = "ascii"
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("caf\\xe9\n", "WARNING:jax:a GPU may be present\n")
