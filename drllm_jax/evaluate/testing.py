@@ -58,7 +58,8 @@ class Tester:
 
 def shuffled(plans: Plans, seed: int) -> Plans:
     """The same plans on other questions of the task. What they still gain is not due to matching them to prompts."""
-    rng, result = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    result: Plans = {}
     for task in dict.fromkeys(question.task for question in plans):
         own = [question for question in plans if question.task == task]
         result |= {question: plans[own[other]] for question, other in zip(own, rng.permutation(len(own)), strict=True)}

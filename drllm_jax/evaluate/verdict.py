@@ -53,7 +53,8 @@ def headline(facts: Facts) -> tuple[str, str]:
     if not facts.is_cheaper:
         return ("bad", f"No, it hurts: {change}.") if high < 0 else ("mixed", f"Not clearly: {change}.")
     if low >= -(_SMALL_LOSS if facts.tolerance is None else facts.tolerance) / 100:
-        return "good", f"Yes, it is cheaper at little or no loss: {change}{depth}."
+        loss = "at little or no loss" if facts.tolerance is None else "within the tolerance"
+        return "good", f"Yes, it is cheaper {loss}: {change}{depth}."
     return "mixed", f"It is cheaper, {'at a loss' if high < 0 else 'perhaps at a loss'}: {change}{depth}."
 
 
@@ -121,9 +122,10 @@ def next_steps(facts: Facts, *, workdir: str, stock_layers: int | None) -> list[
         why = "To lose less, raise routing.budget, or replace it with the loss that you accept:"
         steps.append((why, "--config.routing.tolerance=2"))
     elif outcome != "good":
-        steps.append(("Read the replies in eval/predictions.jsonl: the prompt or the answers may not fit.", ""))
+        if facts.chance is not None:
+            steps.append(("Read the replies in eval/predictions.jsonl: the prompt or the answers may not fit.", ""))
         if "lora" not in facts.pooled:
-            why = "More questions show smaller gains. To see whether fine-tuning would gain more, run again with:"
+            why = "A small gain needs more questions to show. To see what fine-tuning would gain, run again with:"
             steps.append((why, "--config.eval.baselines=lora"))
     if facts.shipped != "dense" and outcome != "bad":
         steps.append(("Try it beside dense:", f"python -m drllm_jax.generate --workdir={shlex.quote(workdir)}"))
@@ -139,13 +141,18 @@ def next_steps(facts: Facts, *, workdir: str, stock_layers: int | None) -> list[
     return [{"why": why, "run": run} for why, run in steps]
 
 
-def cautions(facts: Facts, fallback_share: float) -> list[str]:
-    """What the test questions show that selection could not see."""
+def cautions(facts: Facts, results: Mapping[str, Mapping[str, Figures]], fallback_share: float) -> list[str]:
+    """What the test questions show that selection could not see, or that pooling the tasks hides."""
     found = [
         f"{names.title(name)} clearly beats what ships on the test questions: {tables.score(facts.pooled[name])} "
         f"against {tables.score(facts.routed)}. More validation questions would make selection surer."
         for name in ("shortgpt", "early_exit")
         if facts.against[name]["delta_ci95"][1] < 0
+    ]
+    found += [
+        f"{task}: routing clearly hurts this task, by {_change(methods['routed']).lstrip('+-')}."
+        for task, methods in results.items()
+        if len(results) > 1 and methods["routed"]["delta_ci95"][1] < 0
     ]
     if fallback_share > 0.1:
         found.append(

@@ -62,7 +62,7 @@ def evaluate(run: Run) -> None:
         costs |= _own_costs(fitted)
     results = {task.name: _figures(run, outcomes, costs, task.name) for task in run.tasks}
     pooled = _figures(run, outcomes, costs, None)
-    summary = _summary(run, chosen.shipped, policy, pooled, outcomes, timing) | {
+    summary = _summary(run, chosen.shipped, policy, results, pooled, outcomes, timing) | {
         "budget_sweep": sweep,
         "paper": fitted["paper"].notes if "paper" in fitted else None,
         "gates": fitted["routed" if names.rung(chosen.shipped) else "gates"].notes if "gates" in fitted else None,
@@ -157,7 +157,8 @@ def _curve(tester: Tester, fitted: Mapping[str, Fitted], influence: np.ndarray, 
 def _timing(run: Run, policy: Policy | None) -> dict[str, Any]:
     """Stored, so that a finished run need not load its weights again."""
     replicas, store, questions = run.replicas, run.store("eval"), spread(run.test, speed.QUESTIONS)
-    methods = {"dense": Plan(routes.dense(replicas.spec.num_layers)), **({"routed": policy} if policy else {})}
+    methods: dict[str, Policy | Plan] = {"dense": Plan(routes.dense(replicas.spec.num_layers))}
+    methods |= {"routed": policy} if policy else {}
     device = [jax.devices()[0].device_kind, replicas.layout.model]
     inputs = [code_digest(speed), device, policy and policy.identity, list(map(describe, questions))]
 
@@ -178,11 +179,17 @@ def _figures(run: Run, outcomes: Outcomes, costs: Mapping[str, Figures], task: s
 
 
 def _summary(
-    run: Run, shipped: str, policy: Policy, pooled: dict[str, Figures], outcomes: Outcomes, timing: dict[str, Any]
+    run: Run,
+    shipped: str,
+    policy: Policy,
+    results: Mapping[str, Mapping[str, Figures]],
+    pooled: dict[str, Figures],
+    outcomes: Outcomes,
+    timing: dict[str, Any],
 ) -> dict[str, Any]:
     config, plan = run.config, policy.only_plan
     dense, routed = (list(outcomes[name].values()) for name in ("dense", "routed"))
-    against = {
+    against: dict[str, Figures] = {
         name: metrics.compare(run.test, [outcomes[name][question] for question in run.test], routed)
         for name in ("shortgpt", "early_exit", "calibrated")
         if name in pooled
@@ -201,7 +208,8 @@ def _summary(
         "verdict": verdict.finding(facts),
         "cost": verdict.cost(facts, timing, size),
         "next": verdict.next_steps(facts, workdir=str(run.workdir), stock_layers=stock_layers),
-        "warnings": warnings.about(run.test, dense, chance=chance is not None) + verdict.cautions(facts, fallback or 0),
+        "warnings": warnings.about(run.test, dense, chance=chance is not None)
+        + verdict.cautions(facts, results, fallback or 0),
         "shipped": shipped,
         "route": plan and routes.to_digits(plan.route),
         "fallback_share": fallback,

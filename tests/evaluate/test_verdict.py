@@ -50,9 +50,14 @@ def test_the_verdict_says_how_much_is_more_than_calibration():
 
 
 def test_a_baseline_that_wins_on_test_is_named():
-    assert verdict.cautions(facts(300, CHEAP), 0.02) == []
-    beaten, fell_back = verdict.cautions(facts(240, CHEAP, shortgpt=270), 0.5)
+    assert verdict.cautions(facts(300, CHEAP), {}, 0.02) == []
+    beaten, fell_back = verdict.cautions(facts(240, CHEAP, shortgpt=270), {}, 0.5)
     assert beaten.startswith("ShortGPT clearly beats what ships") and fell_back.startswith("50% of the test prompts")
+
+
+def test_pooling_hides_no_tasks_loss():
+    results = {"sums": facts(380).pooled, "science": facts(260).pooled}
+    assert verdict.cautions(facts(320), results, 0) == ["science: routing clearly hurts this task, by 5.0 points."]
 
 
 def test_the_cost_gives_both_times_and_the_size():
