@@ -70,18 +70,19 @@ class Engine:
         self.vocabulary, self.layers = Flat.of(model.vocabulary), [Flat.of(layer) for layer in model.layers]
         self.vocab, self.width = model.vocabulary.table.weight.shape
         self.num_layers, self.footprint = len(self.layers), memory.Footprint.of(model)
+        self.layer_footprints = memory.Footprint.by_layer(model)
         self.shares_prefixes = all(layer.attention.shares_prefixes for layer in model.layers)
         self.memory_shapes = memory.memory_shapes(model.layers[0])
-        # Gates and policies go to the devices once, and not at every call.
-        self.gates = functools.lru_cache(maxsize=16)(self._gates)
-        self.placed = functools.lru_cache(maxsize=8)(self.put)
+        ones = self._ones = np.ones((self.num_layers, 2, self.width), np.float32)
+        # Gates and policies go to the devices once, and not at every call. The caches do not refer to the engine,
+        # or its weights would outlive it until the next garbage collection.
+        put = self.put = functools.partial(replicate, mesh=self.mesh)
+        self.gates = functools.lru_cache(16)(lambda plan: put(list(ones if plan.scales is None else plan.scales)))
+        self.placed = functools.lru_cache(8)(put)
 
     @property
     def working_bytes(self) -> int:
         return backend.working_bytes(self._weight_bytes)
-
-    def put(self, tree: Any) -> Any:
-        return replicate(tree, self.mesh)
 
     def scales(self, plan: Plan) -> np.ndarray:
         """[layers, 2, width]"""
@@ -93,13 +94,6 @@ class Engine:
         other.model, other.layers = Transformer(self.model.vocabulary, layers), list(map(Flat.of, layers))
         other.shares_prefixes &= shares_prefixes
         return other
-
-    @functools.cached_property
-    def _ones(self) -> np.ndarray:
-        return np.ones((self.num_layers, 2, self.width), np.float32)
-
-    def _gates(self, plan: Plan) -> list[jax.Array]:
-        return self.put(list(self.scales(plan)))
 
 
 @jax.jit

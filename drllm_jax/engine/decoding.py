@@ -33,6 +33,12 @@ class Pass(NamedTuple):
     gates: Float[Array, "rows 2 width"]
 
 
+def pass_rows(members: int, size: int) -> int:
+    """The rows that a pass runs on, if `members` of a batch of `size` need it."""
+    few = buckets.bucket(members, base=4)
+    return few if few <= size // 2 else size
+
+
 class Batch:
     def __init__(self, engine: Engine, plans: Sequence[Plan], capacity: int, fetch: Fetch):
         self._engine, self._plans, self.capacity = engine, plans, capacity
@@ -44,8 +50,8 @@ class Batch:
         for layer, count in ((layer, count) for layer in range(engine.num_layers) for count in (EXECUTE, REPEAT)):
             if not len(members := np.flatnonzero(counts[:, layer] >= count)):
                 continue
-            few = buckets.bucket(len(members), base=4)
-            seated = buckets.padded(members, few, self.size) if few <= self.size // 2 else np.arange(self.size)
+            seats = pass_rows(len(members), self.size)
+            seated = buckets.padded(members, seats, self.size) if seats < self.size else np.arange(self.size)
             active = np.isin(seated, members)
             rows, seat = np.where(active, seated, members[0]), np.zeros(self.size, np.int32)
             seat[members] = np.flatnonzero(active)

@@ -70,7 +70,9 @@ class Tile(NamedTuple):
         flat = KV(*(part.swapaxes(1, 2).reshape(runs * run, part.shape[1], -1) for part in new))
         past = self.past or jax.tree.map(lambda part: jnp.zeros((reach, *part.shape[1:]), part.dtype), flat)
         seen = jnp.concatenate([self.ancestors, reach + index], axis=1)
-        kv = jax.tree.map(lambda *parts: jnp.concatenate(parts)[seen].swapaxes(1, 2), past, flat)
+        kv = jax.tree.map(
+            lambda old, own: jnp.concatenate([old.astype(own.dtype), own])[seen].swapaxes(1, 2), past, flat
+        )
         depths = jnp.broadcast_to(jnp.arange(reach), (runs, reach))
         above, own = Visibility(0 * depths, self.ancestor_end, depths), Visibility(index, self.end, self.positions)
         return kv, Queries(index, self.positions), jax.tree.map(lambda *parts: jnp.hstack(parts), above, own), flat

@@ -13,12 +13,13 @@ import numpy as np
 from drllm_jax import buckets
 from drllm_jax.engine import drafts, prefill
 from drllm_jax.engine.core import Engine, Request
-from drllm_jax.engine.decoding import Batch, next_tokens
+from drllm_jax.engine.decoding import Batch, next_tokens, pass_rows
 from drllm_jax.engine.prefill import Prefill
 from drllm_jax.engine.sampling import GREEDY, Sampling
 from drllm_jax.engine.scoring import Score, head_tiles, read_scores
 from drllm_jax.engine.workspace import Workspace
 from drllm_jax.model import backend
+from drllm_jax.routes import EXECUTE, REPEAT
 from drllm_jax.routing.policy import Plan
 from drllm_jax.tasks.tokenizer import Tokens
 
@@ -93,7 +94,9 @@ def _begin(done: Prefill, replies: list[Reply], sampling: Sampling) -> None:
         if sampling == GREEDY and reply.scores and reply.scores[0].greedy:
             verified = reply.accept(reply.scores[0].greedy, reply.job.request.continuations[0])
             if not reply.is_done and len(verified) > 1:  # caches hold the prompt alone, so these become a draft
-                reply.tokens, reply.job = verified[:1], reply.job._replace(expected=tuple(verified))
+                reply.tokens = verified[:1]
+                if reply.job.expected[: len(verified)] != tuple(verified):
+                    reply.job = reply.job._replace(expected=tuple(verified))
     waiting = [reply for reply in replies if not reply.tokens]
     for start, size in head_tiles(len(waiting)):
         part = waiting[start : start + size]
@@ -111,9 +114,13 @@ def _capacity(replies: Sequence[Reply], room: int) -> int:
 
 
 def _bytes(engine: Engine, replies: Sequence[Reply], capacity: int) -> int:
-    footprint, layers = engine.footprint, max(sum(reply.plan.route) for reply in replies)
-    per_pass = capacity * footprint.cache // engine.mesh.size + footprint.recurrent
-    return buckets.fine_bucket(len(replies)) * max(layers, engine.num_layers) * per_pass
+    counts, size = np.array([reply.plan.route for reply in replies]), buckets.fine_bucket(len(replies))
+    return sum(
+        pass_rows(members, size) * (capacity * layer.cache // engine.mesh.size + layer.recurrent)
+        for count in (EXECUTE, REPEAT)
+        for layer, members in zip(engine.layer_footprints, np.sum(counts >= count, axis=0).tolist(), strict=True)
+        if members
+    )
 
 
 def _batches(engine: Engine, replies: list[Reply]) -> Iterator[list[Reply]]:

@@ -31,10 +31,11 @@ class Padded:
         size = buckets.fine_bucket(len(self._row))
         tokens, mask = buckets.padded_rows([sequence for _, sequence in self._row], size, self._width)
         owners = buckets.padded(np.array([owner for owner, _ in self._row]), size)
+        is_uniform = len({plan.gates_identity for plan in plans}) == 1
         output = engine.model(
             *engine.put((tokens, mask)),
             np.array([plan.route for plan in plans])[owners],
-            gates=np.stack([engine.scales(plan) for plan in plans])[owners],
+            gates=engine.scales(plans[0]) if is_uniform else np.stack([engine.scales(plans[one]) for one in owners]),
             prompt_lengths=np.array([len(request.prompt) for request in requests])[owners],
             logits=False,
             memories=keep_keys,

@@ -1,6 +1,7 @@
 """Divides requests into prefills that fit the memory budget."""
 
-import os
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 from drllm_jax import buckets
@@ -68,8 +69,8 @@ def _waves(
     # The most slots that each request adds. Its keys are kept for every pass that it does not share.
     states, keys = [2 * request.size for request in ordered], []
     for previous, request in zip([None, *ordered], ordered, strict=False):
-        is_twin = previous and previous.prompt == request.prompt
-        shared = len(os.path.commonprefix([route(previous), route(request)])) if previous and is_twin else 0  # type: ignore[type-var]
+        twin = route(previous) if previous and previous.prompt == request.prompt else ()
+        shared = sum(itertools.takewhile(bool, map(operator.eq, twin, route(request))))
         keys.append(request.size * ((sum(route(request)[shared:]) or engine.num_layers) if keep_keys else 1))
     costs = [state * footprint.state + key * footprint.cache for state, key in zip(states, keys, strict=True)]
     # Halved, since tables round their slots up, and decoding needs caches beside them.

@@ -24,7 +24,7 @@ from drllm_jax import buckets
 from drllm_jax.engine import forest
 from drllm_jax.engine.core import Engine, Flat, Request, embed
 from drllm_jax.engine.forest import Forest, Tile
-from drllm_jax.engine.workspace import Slots, Workspace
+from drllm_jax.engine.workspace import Slots, Workspace, history
 from drllm_jax.model import backend
 from drllm_jax.model.attention import KV
 from drllm_jax.model.sharding import constrain
@@ -113,17 +113,17 @@ class Wave:
         """Moves each entry of the `active` requests to the slot of its state after one more pass."""
         key_slots, todo = np.zeros_like(self._slot), active.copy()
         notes = {row: self._note(row, layer, count) for row in np.flatnonzero(active) if self._space.remembers}
-        for row, (passes, history) in notes.items():
-            if history in passes:
+        for row, (passes, name) in notes.items():
+            if name in passes:
                 own, todo[row] = slice(*self._bounds[row : row + 2]), False
-                self._slot[own], key_slots[own] = passes[history]
+                self._slot[own], key_slots[own] = passes[name]
         for gating in np.unique(self._gating[todo]):
             rows = todo & (self._gating == gating)
             entries, gates = np.flatnonzero(rows[self._owner]), self.engine.gates(self._gates_of(rows.argmax()))
             self._slot[entries], key_slots[entries] = self._compute(self.engine.layers[layer], gates[layer], entries)
-        for row, (passes, history) in notes.items():
+        for row, (passes, name) in notes.items():
             own = slice(*self._bounds[row : row + 2])
-            passes.setdefault(history, Slots(self._slot[own].copy(), key_slots[own]))
+            passes.setdefault(name, Slots(self._slot[own].copy(), key_slots[own]))
         if self._keeps_keys:
             self._key_slots[layer, count] = key_slots
         self._history = np.unique(self._history * 2 + active, return_inverse=True)[1]
@@ -152,8 +152,8 @@ class Wave:
 
     def _note(self, row: Any, layer: int, count: int) -> tuple[dict[Any, Slots], Any]:
         """Where the workspace notes the passes of the row's sequences, and what it calls this one."""
-        history = (self._plans[row].gates_identity, self._counts[row, :layer].tobytes(), count)
-        return self._space.passes.setdefault(self._sequences[row], {}), history
+        name = history(self._plans[row].gates_identity, self._counts[row, :layer].tolist(), count)
+        return self._space.passes.setdefault(self._sequences[row], {}), name
 
     def _start(self, policy: Policy, rows: np.ndarray) -> None:
         placed = self.engine.placed(policy)
@@ -208,8 +208,7 @@ def tile_pass(
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _as_cache(table: KV, slots: Int[Array, "rows capacity"], mesh: Mesh) -> KV:
-    dtype = backend.cache_dtype(table.keys.dtype)
-    return KV(*(constrain("cache", part[slots].swapaxes(1, 2).astype(dtype), mesh) for part in table))
+    return KV(*(constrain("cache", part[slots].swapaxes(1, 2), mesh) for part in table))
 
 
 def _rows_of(state: State, rows: np.ndarray) -> State:

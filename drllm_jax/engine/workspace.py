@@ -1,7 +1,7 @@
 """Where a wave keeps its states and keys on the device, and what it leaves for the next wave."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from drllm_jax import buckets
-from drllm_jax.engine.core import Engine
+from drllm_jax.engine.core import Engine, Request
+from drllm_jax.model import backend
 from drllm_jax.model.sharding import sharding
+from drllm_jax.routing.policy import Plan
 
 
 class Table:
@@ -53,17 +55,30 @@ class Workspace:
 
     def __init__(self, engine: Engine, *, states: int, keys: int, remembers: bool = False):
         shapes, self.remembers = engine.memory_shapes.keys, remembers
-        key = jax.ShapeDtypeStruct((shapes.shape[1], shapes.shape[3]), shapes.dtype)
+        key = jax.ShapeDtypeStruct((shapes.shape[1], shapes.shape[3]), backend.cache_dtype(shapes.dtype))
         self.states = Table(jax.ShapeDtypeStruct((engine.width,), np.float32), engine.mesh, states)
         self.keys = Table(type(engine.memory_shapes)(key, key), engine.mesh, keys)
         # By a request's sequences, and then by the passes that they have been through.
         self.passes: dict[Hashable, dict[Hashable, Slots]] = {}
 
-    def forget_all_but(self, sequences: Iterable[Hashable]) -> None:
-        self.passes = {key: self.passes[key] for key in sequences if key in self.passes}
+    def forget_all_but(self, requests: Iterable[Request]) -> None:
+        """Keeps only the passes that these requests, which have plans, went through."""
+        known, self.passes = self.passes, {}
         self.states.pinned[:] = self.keys.pinned[:] = False
-        for slots in (slots for passes in self.passes.values() for slots in passes.values()):
-            self.states.pinned[slots.states] = self.keys.pinned[slots.keys] = True
+        for request in requests:
+            plan, sequences = request.plan, request.sequences
+            assert isinstance(plan, Plan)
+            own, kept = known.get(sequences, {}), self.passes.setdefault(sequences, {})
+            for layer, passes in enumerate(plan.route):
+                for name in (history(plan.gates_identity, plan.route[:layer], count + 1) for count in range(passes)):
+                    if name in own and name not in kept:
+                        kept[name] = slots = own[name]
+                        self.states.pinned[slots.states] = self.keys.pinned[slots.keys] = True
+
+
+def history(gates_identity: str, earlier: Sequence[int], count: int) -> Hashable:
+    """What a workspace calls a pass: the gates, the counts of the layers before, and which pass of its layer it is."""
+    return gates_identity, bytes(earlier), count
 
 
 @functools.cache
@@ -84,4 +99,7 @@ def take(table: Any, slots: jax.Array) -> Any:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _put(table: Any, slots: jax.Array, rows: Any) -> Any:
-    return jax.tree.map(lambda old, new: old.at[slots].set(new.reshape(-1, *old.shape[1:]), mode="drop"), table, rows)
+    def put(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.at[slots].set(new.reshape(-1, *old.shape[1:]).astype(old.dtype), mode="drop")
+
+    return jax.tree.map(put, table, rows)

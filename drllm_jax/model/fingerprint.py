@@ -14,10 +14,11 @@ from drllm_jax.storage import Folder, digest
 
 # Files from this size on have their hashes remembered, for as long as the file system says they are unchanged.
 _REMEMBER_FROM_BYTES = 2**26
-# Settings that leave the computation alone, or that exports spell anew. RoPE enters through its summary.
+# Settings that leave the computation alone, that tensors show, or that exports spell anew. RoPE has its summary.
 _IGNORED = (
     *("architectures", "auto_map", "drllm", "dtype", "torch_dtype", "transformers_version", "use_cache"),
-    *("_name_or_path", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("_name_or_path", "bos_token_id", "eos_token_id", "pad_token_id", "task_specific_params"),
+    *("num_experts", "num_local_experts", "transformers_weights"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"),
 )
 

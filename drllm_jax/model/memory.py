@@ -43,7 +43,7 @@ def memory_shapes(layer: Layer) -> Any:
 
 
 class Footprint(NamedTuple):
-    """Bytes for one pass of the model's most demanding layer, before any split over devices."""
+    """Bytes for one pass of a layer, before any split over devices."""
 
     state: int  # for each token
     cache: int  # for each token
@@ -52,8 +52,14 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, model: Transformer) -> "Footprint":
-        distinct = {jax.tree.structure(layer): layer for layer in model.layers}
-        return cls(*map(max, zip(*map(cls._of_layer, distinct.values()), strict=True)))
+        """Of the most demanding layer, in each respect."""
+        return cls(*map(max, zip(*cls.by_layer(model), strict=True)))
+
+    @classmethod
+    def by_layer(cls, model: Transformer) -> list["Footprint"]:
+        kinds = [jax.tree.structure(layer) for layer in model.layers]
+        found = {kind: cls._of_layer(layer) for kind, layer in dict(zip(kinds, model.layers, strict=True)).items()}
+        return [found[kind] for kind in kinds]
 
     @classmethod
     def _of_layer(cls, layer: Layer) -> "Footprint":

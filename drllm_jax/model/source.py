@@ -1,5 +1,6 @@
 """A Hugging Face model on disk or on the hub: its config, tokeniser files and tensors."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -85,11 +86,14 @@ class Source:
     def base_config(self) -> dict[str, Any]:
         """The stock text model's config. A routed export has a `model_type` of its own, and notes the original."""
         config = self.config
-        if text := config.get("text_config"):
-            shared = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype", "eos_token_id")
-            tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
-            return {name: config[name] for name in shared if name in config} | text | tied
-        return config | config.get("drllm", {}).get("base", {})
+        if not (text := config.get("text_config")):
+            return config | config.get("drllm", {}).get("base", {})
+        shared = ("tie_word_embeddings", "quantization_config", "dtype", "torch_dtype", "eos_token_id")
+        outer = {name: config[name] for name in shared if config.get(name) is not None}
+        if text.get("tie_word_embeddings") not in (None, outer.get("tie_word_embeddings")):
+            # Which of the two counts has changed between versions of transformers, but the tensors tell.
+            outer["tie_word_embeddings"] = HEAD not in self.tensors
+        return text | outer
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -100,9 +104,15 @@ class Source:
 
     @functools.cached_property
     def weight_files(self) -> list[pathlib.Path]:
-        """As in transformers, a single file goes before an index."""
-        sharded = (self.folder / INDEX_FILE).exists() and not (self.folder / SINGLE_FILE).exists()
-        names = sorted(set(self.read_json(INDEX_FILE)["weight_map"].values())) if sharded else [SINGLE_FILE]
+        """As in transformers, a file that the config names goes first, then a single file, and then an index."""
+        if (self.folder / "adapter_config.json").exists():
+            raise InputError(f"the model {self.name} has an adapter_config.json; merge the adapter into its weights")
+        if not self.is_local and not (self.folder / SINGLE_FILE).exists():
+            with contextlib.suppress(InputError):  # offline, or there is none
+                self._download([SINGLE_FILE], self.folder.name)
+        is_sharded = (self.folder / INDEX_FILE).exists() and not (self.folder / SINGLE_FILE).exists()
+        main = self.config.get("transformers_weights") or (INDEX_FILE if is_sharded else SINGLE_FILE)
+        names = sorted(set(self.read_json(main)["weight_map"].values())) if main.endswith(".json") else [main]
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and not self.is_local:
             self._download(missing, self.folder.name)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -60,16 +61,17 @@ class Transformer(nnx.Module):
             prompt_lengths: how many of a row's unpadded tokens the policy may see. Default: all.
             logits, hidden_states, memories: what to return.
         """
+        _check_tokens(tokens, mask, self.vocabulary.table.weight.shape[0])
         tokens = jnp.asarray(tokens)
         rows = _rows(tokens, mask, prompt_lengths)
         x = self.vocabulary.embed(tokens)
         batch, depth = len(x), len(self.layers)
         policy = self.policy.get_value() if self.policy is not None and routes is None else None
-        chosen, scales = _counts(routes, batch, depth), jnp.ones((depth, 2, x.shape[-1]))
+        chosen, scales = _counts(routes, batch, depth), jnp.ones((1, depth, 2, x.shape[-1]))
         if policy:
             state = policies.start(policy, pool(x, tokens, rows.positions, rows.prompt, policy.windows))
             chosen, scales = state.route, policy.scales(state.profile, x.shape[-1])
-        scales = jnp.broadcast_to(scales if gates is None else jnp.asarray(gates), (batch, depth, 2, x.shape[-1]))
+        scales = scales if gates is None else _gates(gates, (batch, depth, 2, x.shape[-1]))
 
         entering, remembered = [], []
         for index, layer in enumerate(self.layers):
@@ -104,7 +106,7 @@ def routed_layer(
     x: States,
     rows: Rows,
     counts: Int[Array, " batch"],
-    gates: Float[Array, "batch 2 width"],
+    gates: Float[Array, "#batch 2 width"],
     remember: bool,
 ) -> tuple[States, tuple[Any, Any]]:
     """Skips, executes or repeats one layer, row by row.
@@ -137,10 +139,30 @@ def routed_layer(
 _logits = jax.jit(Vocabulary.logits)
 
 
+def _is_traced(value: Any) -> bool:
+    return any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(value))
+
+
+def _check_tokens(tokens: Any, mask: Any, vocab: int) -> None:
+    is_traced = _is_traced((tokens, mask))
+    tokens = jnp.asarray(tokens) if is_traced else np.asarray(tokens)
+    is_integer = jnp.issubdtype(tokens.dtype, jnp.integer)
+    if tokens.ndim != 2 or not tokens.size or not is_integer or (mask is not None and np.shape(mask) != tokens.shape):
+        raise InputError(f"tokens must be integers of shape [batch, tokens], like any mask, not {list(tokens.shape)}")
+    # JAX would quietly read the nearest embedding instead.
+    if not is_traced and np.any((tokens < 0) | (tokens >= vocab), where=mask is None or np.asarray(mask, bool)):
+        raise InputError(f"token ids must lie between 0 and {vocab - 1}")
+
+
+def _gates(gates: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "#batch layers 2 width"]:
+    gates = jnp.array(gates, ndmin=4)
+    if gates.ndim != 4 or any(size not in (1, wanted) for size, wanted in zip(gates.shape, shape, strict=True)):
+        raise InputError(f"gates must broadcast to {list(shape)}, which {list(gates.shape)} does not")
+    return jnp.broadcast_to(gates, (len(gates), *shape[1:]))
+
+
 def _rows(tokens: Array, mask: ArrayLike | None, prompt_lengths: ArrayLike | None) -> Rows:
     real = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask, bool)
-    if tokens.ndim != 2 or real.shape != tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise InputError(f"tokens must be integers of shape [batch, tokens], like any mask, not {tokens.shape}")
     positions = jnp.maximum(jnp.cumsum(real, axis=1) - 1, 0)
     prompt = real if prompt_lengths is None else real & (positions < jnp.asarray(prompt_lengths).reshape(-1, 1))
     return Rows(positions, real, prompt)
@@ -149,9 +171,11 @@ def _rows(tokens: Array, mask: ArrayLike | None, prompt_lengths: ArrayLike | Non
 def _counts(routes: Any, batch: int, depth: int) -> Int[Array, "batch layers"]:
     if routes is None:
         routes = route_ops.dense(depth)
-    elif not any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(routes)):
+    elif not _is_traced(routes):
         routes = routes.tolist() if hasattr(routes, "tolist") else routes
-        is_one = isinstance(routes, str) or all(isinstance(count, int) for count in routes)
+        is_one = isinstance(routes, str) or all(
+            getattr(count, "ndim", None) == 0 or isinstance(count, int) for count in routes
+        )
         routes = [route_ops.parse(route, depth) for route in ([routes] if is_one else routes)]
     counts = jnp.asarray(routes, jnp.int32)
     if counts.shape not in ((depth,), (1, depth), (batch, depth)):

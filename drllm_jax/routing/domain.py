@@ -30,7 +30,7 @@ def standardise(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def measure(x: np.ndarray, slack: float = _SLACK) -> Domain:
     """One domain, from its training prompts' features, [prompts, features]. Their order does not matter."""
-    x = np.asarray(x)
+    x = np.asarray(x, np.float64)
     count, (mean, scale) = len(x), standardise(x)
     if count < 3:
         return Domain(mean, scale, [np.inf])

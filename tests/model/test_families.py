@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from drllm_jax import buckets
-from drllm_jax.engine import generation, scoring
+from drllm_jax.engine import generation
 from drllm_jax.engine.core import Request
 from drllm_jax.routing.policy import Plan
 from tests import tiny

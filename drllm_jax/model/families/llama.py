@@ -70,6 +70,8 @@ class Llama:
         settings = self.rope_settings(index)
         if settings.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in self.defaults:
             raise InputError("the model's partial_rotary_factor is not supported")
+        if original := self.config.get("original_max_position_embeddings"):
+            settings |= {"original_max_position_embeddings": original}
         return Rope.from_settings(settings, self.head_dim, self.context)
 
     def has_bias(self, projection: str) -> bool:

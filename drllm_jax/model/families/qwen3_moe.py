@@ -79,10 +79,14 @@ class Qwen3Moe(Qwen3):
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     }
+    layer_kinds = ("full_attention",)
 
     def default_kind(self, index: int) -> str:
-        slides = self.config.get("use_sliding_window") and self.config["sliding_window"]
-        return "sliding_attention" if slides else "full_attention"
+        return "full_attention"
+
+    def window(self, index: int) -> int:
+        """One for all layers, as in Mistral."""
+        return (self.config.get("use_sliding_window") and self.config["sliding_window"]) or 0
 
     def experts(self, index: int) -> int:
         config = self.config
