@@ -18,6 +18,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from drllm_jax.model import backend, sharding
+from drllm_jax.model.layers import Vocabulary
 
 _JITTED = type(jax.jit(lambda: None))
 
@@ -53,6 +54,9 @@ class Device:
             stack.enter_context(mock.patch.object(backend, "current", lambda: backend.ACCELERATOR))
             stack.enter_context(mock.patch.object(backend, "device_bytes", lambda: memory))
             stack.enter_context(mock.patch.object(jax, "jit", lambda *a, **k: self._counted(jit(*a, **k))))
+            # The plain forward pass does only this outside a program.
+            embed = self._counted(jit(Vocabulary.embed))
+            stack.enter_context(mock.patch.object(Vocabulary, "embed", lambda *arguments: embed(*arguments)))
             for module in [module for name, module in sys.modules.items() if name.startswith("drllm_jax.")]:
                 for name, value in vars(module).items():
                     if isinstance(value, _JITTED):

@@ -80,14 +80,15 @@ def _verdicts(stock: Stock, tokenizer: Tokenizer, asked: Sequence[Question], rou
     assert style.grader
 
     def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([tokenizer.has_ended(row, style.stop) for row in ids[:, width:].tolist()], device=DEVICE)
+        ended = [tokenizer.has_ended(row, style.stop, after_text=True) for row in ids[:, width:].tolist()]
+        return torch.tensor(ended, device=DEVICE)
 
     options = {"stopping_criteria": [has_ended]} if style.stop else {}
     generated = stock.generate([question.prompt for question in asked], style.max_new_tokens, route, **options)
-    replies = (tokenizer.reply(until_stop(tokens, tokenizer), style.stop) for tokens in generated)
+    replies = (tokenizer.reply(_until_stop(tokens, tokenizer), style.stop, after_text=True) for tokens in generated)
     return [style.grader.grade(one, q.example.answer) == "correct" for q, one in zip(asked, replies, strict=True)]
 
 
-def until_stop(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+def _until_stop(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
     """Without the padding that follows a stop token."""
     return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in tokenizer.stop_tokens), None)]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -182,8 +182,7 @@ def _job(pair: Pair, tokenizer: Tokenizer, *, outputs: bool) -> Job:
     question, method = pair
     limit = question.style.max_new_tokens
     if outputs:
-        has_ended: Callable[[list[int]], bool] = functools.partial(tokenizer.has_ended, stop=question.style.stop)
-        return Job(Request(question.prompt, method), limit, has_ended)
+        return Job(Request(question.prompt, method), limit, functools.partial(_has_ended, question, tokenizer))
     return Job(request(pair), limit, functools.partial(_is_settled, question, tokenizer))
 
 
@@ -191,20 +190,20 @@ def _answers(question: Question) -> tuple[str, ...]:
     return (question.example.answer, *question.example.accepted)
 
 
+def _has_ended(question: Question, tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
+    return tokenizer.has_ended(tokens, question.style.stop, after_text=True)
+
+
 def _is_settled(question: Question, tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
-    grader, stop = question.style.grader, question.style.stop
-    assert grader
-    reply = tokenizer.reply(tokens, stop)
-    if reply.ended_by != "length":
+    if _has_ended(question, tokenizer, tokens):
         return True
-    # The text's tail may yet turn out to be the start of a stop string, and be cut off.
-    if any(reply.text.endswith(string[:size]) for string in stop for size in range(1, len(string))):
-        return False
-    return all(grader.is_settled(reply.text, answer) for answer in _answers(question))
+    grader, opening = question.style.grader, tokenizer.settled(tokens, question.style.stop, after_text=True)
+    assert grader
+    return all(grader.is_settled(opening, answer) for answer in _answers(question))
 
 
 def _graded(question: Question, tokenizer: Tokenizer, written: Reply, *, outputs: bool) -> Played:
-    grader, reply = question.style.grader, tokenizer.reply(written.tokens, question.style.stop)
+    grader, reply = question.style.grader, tokenizer.reply(written.tokens, question.style.stop, after_text=True)
     assert grader
     verdicts = [grader.grade(reply, answer) for answer in _answers(question)]
     verdict = next((one for one in (Verdict.CORRECT, Verdict.TIMED_OUT) if one in verdicts), verdicts[0])

@@ -22,7 +22,8 @@ from drllm_jax.tasks.tokenizer import Tokenizer, Tokens
 def search(engine: Engine, tokenizer: Tokenizer, trees: Mapping[Question, MCTS]) -> dict[Question, list[Rollout]]:
     """Each question's rollouts, the dense one first. A finished question makes room for the next."""
     played: dict[Question, list[Played]] = {question: [] for question in trees}
-    proposed = {question: tree.propose() for question, tree in trees.items()}
+    # A wave's caches are as long as its longest prompt.
+    proposed = {question: trees[question].propose() for question in sorted(trees, key=lambda one: len(one.prompt))}
 
     def needed(question: Question) -> list[Route]:
         return trees[question].trunk + proposed[question]

@@ -27,7 +27,7 @@ def run(lm, examples, style, methods, **options):
 def assert_plain_verdicts(lm, style, examples, tried):
     pairs, found = run(lm, examples, style, list(map(Plan, tried)))
     asked, chosen = [question.prompt for question, _ in pairs], [plan for _, plan in pairs]
-    plain = lm.generate(asked, style.max_new_tokens, chosen, stop=style.stop)
+    plain = lm.generate(asked, style.max_new_tokens, chosen, stop=style.stop, after_text=True)
     expected = [
         style.grader.grade(Reply(reply.text, reply.ended_by), question.example.answer) == "correct"
         for reply, (question, _) in zip(plain, pairs, strict=True)
@@ -47,7 +47,7 @@ def smollm2():
 def answered(lm):
     """Questions whose answers are the dense model's replies."""
     texts = [f"{a} {b}" for a in tiny.WORDS[:4] for b in tiny.WORDS]
-    replies = zip(texts, lm.generate(texts, 6, stop=EXACT.stop), strict=True)
+    replies = zip(texts, lm.generate(texts, 6, stop=EXACT.stop, after_text=True), strict=True)
     return [
         Example(text, text, one.text.strip()) for text, one in replies if one.ended_by == "stop" and one.text.strip()
     ]
@@ -84,6 +84,14 @@ def test_an_answer_in_other_tokens_than_the_gold_ones_is_still_right(smollm2):
     gold, other = roll_out(smollm2.replicas.engines[0], smollm2.tokenizer, pairs)
     assert gold.correct and other.correct and other.gold_margin < 0 < gold.gold_margin
     assert other.worth <= gold.worth
+
+
+@pytest.mark.parametrize("outputs", [False, True])
+def test_a_newline_before_the_answer_does_not_end_the_reply(smollm2, outputs):
+    style = Style("{question}", Exact(), stop=("\n",), max_new_tokens=8)
+    text = "Lima\nLima\nLima\nLima"
+    assert smollm2.generate([text], 1)[0].text == "\n"
+    assert run(smollm2, [Example("a", text, "Lima")], style, [Plan(ROUTES[0])], outputs=outputs)[1][0].correct
 
 
 def test_worth_follows_the_verdict_and_then_the_gold_replys_probability():
