@@ -164,7 +164,7 @@ class Maths(Grader):
 
     def _code(self) -> str:
         libraries = ("math-verify", "latex2sympy2-extended", "sympy")
-        return _digest_of("graders", "maths", "quantities", "symbolic", libraries=libraries)
+        return _digest_of("graders", "maths", "prose", "quantities", "symbolic", libraries=libraries)
 
     def grade(self, reply: Reply, answer: str) -> Verdict:
         try:

@@ -15,11 +15,12 @@ from typing import Any
 
 import regex
 
-from drllm_jax.tasks import quantities
+from drllm_jax.tasks import prose, quantities
 
 CPU_SECONDS = 5.0  # for one comparison
 _LOCK = threading.Lock()
 _INTEGER = regex.compile(r"-?\d+", regex.ASCII)
+_INTEGERS = regex.compile(r"-?\d+(?: ?, ?-?\d+)*", regex.ASCII)
 _COMMAND = r"\\(?:boxed|fbox|framebox)"
 _BOX = regex.compile(
     rf"{_COMMAND}(?:\s*\{{|(?: +|(?=\d))(?P<bare>(?!\{{)(?:(?!{_COMMAND})[^\s$])+?)[.,]?(?=[\s$]|\\[)\]]))"
@@ -69,6 +70,8 @@ def last_box(text: str) -> str | None:
         previous = end
     if regex.search(r"\\boxed\s*\{(?:[^{}]|\{[^{}]*\}?)*+\Z", text, pos=previous):
         return ""
+    if len(parts) == 1 and regex.fullmatch(r"-?[\d.,]+", parts[0]):
+        return parts[0] + prose.unit_opening(regex.sub(r"^(?:\$|\\\))", "", text[previous:]))
     return ", ".join(dict.fromkeys(parts)) or None
 
 
@@ -86,19 +89,19 @@ def final_answer(solution: str) -> str:
     return ", ".join(dict.fromkeys(boxes(text + "\n"))) or (announced[1] if announced else text.strip())
 
 
-def stated(prose: str) -> str:
+def stated(text: str) -> str:
     """The answer of a reply without a box: the last one announced, or else the last number or formula."""
-    prose = regex.sub(rf"{_COMMAND}\s*(\{{(?:[^{{}}]|(?1))*\}})", "", prose)  # only placeholders are left
-    *earlier, last = regex.split(_ANNOUNCEMENT, prose)
+    text = regex.sub(rf"{_COMMAND}\s*(\{{(?:[^{{}}]|(?1))*\}})", "", text)  # only placeholders are left
+    *earlier, last = regex.split(_ANNOUNCEMENT, text)
     if not _PROSE.search(last.strip()) and regex.search(r"\d|\\|^\W*[\w-]+\W*$", last):
-        return last.strip()
+        return last.strip()  # a formula or a word, with nothing around it
     if earlier:
         if word := regex.match(r"[\s*]*([\p{L}-]+)\**\.\s", last):
             return word[1]
         last = regex.sub(r"^[^.,\n$\\]*[+*/-][^.,\n$\\]*=", "", last)  # the working, in "2 cats + 3 cats = 5 cats"
-    # Math-Verify takes any "answer" for an announcement, and any comma between two formulas for a list.
-    text = "Answer:".join(regex.sub("(?i)answer", "", part) for part in (" ".join(earlier), last)[not earlier :])
-    text = regex.sub(r"(?<=\\\)),(?= \\\((?:(?!\\\)).)*\\\) (?!and|or)\p{L})", ";", quantities.delimited(text))
+    # Math-Verify takes any "answer" for an announcement, so it is shown the last real one alone.
+    parts = [" ".join(earlier), last] if earlier else [last]
+    text = prose.delimited("Answer:".join(regex.sub("(?i)answer", "", part) for part in parts))
     return _ask("extract", text) if "\\(" in text else ""
 
 
@@ -128,8 +131,8 @@ def _same_value(gold: str, guess: str) -> bool:
     if gold == guess:
         return True
     a, b = (quantities.unwrapped(text).strip() for text in (gold, guess))
-    if _INTEGER.fullmatch(a) and _INTEGER.fullmatch(b):
-        return _unpadded(a) == _unpadded(b)
+    if _INTEGERS.fullmatch(a) and _INTEGERS.fullmatch(b):  # to Math-Verify, 1, 1, 2 is the set 1, 2
+        return sorted(map(_unpadded, _INTEGER.findall(a))) == sorted(map(_unpadded, _INTEGER.findall(b)))
     based = [_BASE.fullmatch(text) for text in (a, b)]
     if any(based):
         (digits, base), (other_digits, other_base) = (

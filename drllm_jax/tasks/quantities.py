@@ -1,6 +1,7 @@
 """What Math-Verify lacks: the usual spellings of numbers, and the units that go with them."""
 
 import unicodedata
+from collections.abc import Callable
 from typing import NamedTuple
 
 import regex
@@ -13,13 +14,13 @@ _UNITS = (
     "|ml mL milliliter millilitre|liter l L litre|gallon gal|ms millisecond|second s sec|minute min|hour h hr|day|week"
     "|month|year yr|square sq squared|cubic cu cubed|per /|am|pm|newton N|joule J|watt W|volt V|hertz Hz|mole mol|unit"
 )
-_NAMES = {
+UNIT_NAMES = {
     spelling + plural: names[0]
     for names in map(str.split, _UNITS.split("|"))
     for spelling in names
     for plural in ("", "s")[: 1 + (len(spelling) > 1)]
 } | {"mph": "mile per hour", "kph": "km per hour", "2": "square", "3": "cubic"}
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _ONES = "one two three four five six seven eight nine"
 _TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -37,10 +38,12 @@ _SYMBOLS = str.maketrans(
 )
 _TEXT = r"\\(?:text(?:normal|bf|it|rm)?|mbox|math(?:rm|bf|it)|boldsymbol|operatorname)\s*\{([^{}]*)\}"
 _GAP = r"(?:\\[,;:! ]|~|\\q?quad(?![a-z]))"
-_SIGN = r"[$€£¥₹]"
+CURRENCY = r"[$€£¥₹]"
 _DEGREE = r"\^\s*\\circ|\^\s*\{\s*\\circ\s*\}|\\degree"
 _THOUSANDS = rf"(?<![\d.]\d*)[1-9]\d{{0,2}}(?:(?:\s*\{{\s*,\s*\}}|,\\!\s*|{_GAP}|[ '])\d{{3}})+(?!\d|/\d)"
 _DOTTED_THOUSANDS = r"(?<![\d.])[1-9]\d{0,2}(?:(?:\.\d{3})+,\d\d?|(?:\.\d{3}){2,})(?!\.?\d)"
+_ENDING = r"(?:(?<=1\D*)st|(?<=2\D*)nd|(?<=3\D*)rd|th)"
+_ORDINAL = rf"(?<=\d)(?:{_ENDING}\b|\^?\\text\{{{_ENDING}\}}|\^\{{(?:{_ENDING}|\\text\{{{_ENDING}\}})\}})"
 _ALIGNED = r"(?s)(?:(?:\$\$|\\\[)\s*)?\\begin\{align[a-z*]*\}(?P<rows>.*?)\\end\{align[a-z*]*\}(?:\s*(?:\$\$|\\\]))?"
 
 
@@ -51,19 +54,23 @@ class Quantity(NamedTuple):
 
 def respell(text: str) -> str:
     """Unicode and grouped digits as plain LaTeX. It suits prose as well as a formula."""
-    text = regex.sub(r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
-    text = regex.sub(r"[₀-₉]+", r"_{\g<0>}", text)
-    text = regex.sub(r"[¼-¾⅐-⅞]", lambda m: "\\frac{%s}{%s}" % tuple(regex.findall(r"\d+", _nfkc(m[0]))), text)  # noqa: UP031
-    text = _nfkc(text).translate(_SYMBOLS)
-    text = regex.sub(_DOTTED_THOUSANDS, lambda m: m[0].replace(".", "").replace(",", "."), text)
-    text = regex.sub(r"(?<=\d)(?:\^\{?)?(?:\\text\{)?(?:st|nd|rd|th)\b\}*(?=\W|$)", "", text)
-    text = regex.sub(r"(?i)\bnegative (?=\d)", "-", text)
-    text = regex.sub(_ALIGNED, lambda m: "\\[" + regex.sub(r"&|\\\\", " ", m["rows"]) + "\\]", text)
-    return regex.sub(_THOUSANDS, lambda m: regex.sub(r"\D", "", m[0]), text)
+    # Normalisation would turn 2² into 22, and 3½ into 31/2.
+    text = _rewritten(text, (r"[⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}"), (r"[₀-₉]+", r"_{\g<0>}"), (r"[¼-¾⅐-⅞]", r"\\frac{\g<0>}"))
+    return _rewritten(
+        unicodedata.normalize("NFKC", text).translate(_SYMBOLS),
+        (r"\\frac\{(\d+)/(\d+)\}(?!\s*\{)", r"\\frac{\1}{\2}"),
+        (_DOTTED_THOUSANDS, lambda m: m[0].replace(".", "").replace(",", ".")),
+        (_THOUSANDS, lambda m: regex.sub(r"\D", "", m[0])),
+        (_ORDINAL, ""),
+        (r"(?i)\bnegative (?=\d)", "-"),
+        (_ALIGNED, lambda m: "\\[" + regex.sub(r"&|\\\\", " ", m["rows"]) + "\\]"),
+    )
 
 
-def _nfkc(text: str) -> str:
-    return unicodedata.normalize("NFKC", text)
+def _rewritten(text: str, *rules: tuple[str, str | Callable[[regex.Match[str]], str]]) -> str:
+    for pattern, replacement in rules:
+        text = regex.sub(pattern, replacement, text)
+    return text
 
 
 def unwrapped(text: str) -> str:
@@ -72,33 +79,41 @@ def unwrapped(text: str) -> str:
 
 def read(answer: str, *, letters_as_unit: bool = False) -> Quantity:
     """Parts an answer into its value and its unit. Bare letters, as in `4t`, are variables unless told otherwise."""
-    text = regex.sub(rf"(?<!\\){_GAP}", lambda m: "" if m[0] == "\\!" else " ", respell(answer))
-    text = regex.sub(r"(?<=\d)\s*\*\*\s*(?=[\d(-])|(?<=[a-z)])\*\*(?=[\d(-])", "^", " ".join(text.split()))
-    text = regex.sub(_DEGREE, "°", text).replace("\\%", "%")
+    text = _rewritten(
+        respell(answer),
+        (rf"(?<!\\){_GAP}", lambda m: "" if m[0] == "\\!" else " "),
+        (r"\s+", " "),
+        (r"(?<=\d) ?\*\* ?(?=[\d(-])|(?<=[a-z)])\*\*(?=[\d(-])", "^"),  # x**2
+        (_DEGREE, "°"),
+        (r"\\%", "%"),
+    ).strip()
     while (bare := _peeled(text)) != text:
         text = bare
     text = text.replace("\\$", "$")
     if not regex.search(r"(?<!\\[a-z]*)\p{L}|[<>!]|\\[lgn]e|,(?!\d{3})", text.rpartition("=")[0]):
         text = text.rpartition("=")[2].strip()  # a calculation stands for its result
     unit = ""
-    if priced := regex.fullmatch(rf"((?:[a-zA-Z] ?= ?)?[-+]?) ?({_SIGN}) ?([^$]+)", text):
+    if priced := regex.fullmatch(rf"((?:[a-zA-Z] ?= ?)?[-+]?) ?({CURRENCY}) ?([^$]+)", text):
         text, unit = priced[1] + priced[3], priced[2]
-    text = regex.sub(
-        rf"(?i)(?<=[\d}}]) ?(\\text ?\{{ ?)?({'|'.join(_SCALES)})\b",
-        lambda m: f"\\times 10^{{{_SCALES[m[2].lower()]}}}{m[1] or ''}",
+    text = _rewritten(
         text,
+        (  # 2.5 million
+            rf"(?i)(?<=[\d}}]) ?(\\text ?\{{ ?)?({'|'.join(SCALES)})\b",
+            lambda m: f"\\times 10^{{{SCALES[m[2].lower()]}}}{m[1] or ''}",
+        ),
+        (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(\()?(\d+)°(?(2)\))", r"\1(\\frac{\3\\pi}{180})"),  # \sin 30°
+        (r"\\text ?\{ *\}", ""),
     )
-    text = regex.sub(r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(\()?(\d+)°(?(2)\))", r"\1(\\frac{\3\\pi}{180})", text)
-    text, suffix = _split_unit(regex.sub(r"\\text ?\{ *\}", "", text), letters_as_unit)
+    text, suffix = _split_unit(text, letters_as_unit)
     words = regex.findall(r"\p{L}+|\S", regex.sub(r"[.^{}]|\\cdot", "", f"{unit} {suffix}"))
-    names = " ".join(_NAMES.get(word) or _NAMES.get(_noun(word), _noun(word)) for word in words)
+    names = " ".join(UNIT_NAMES.get(word) or UNIT_NAMES.get(_noun(word), _noun(word)) for word in words)
     return Quantity(_number(text.strip()), tuple(names.split()))
 
 
 def _peeled(text: str) -> str:
     """Without one layer of delimiters, emphasis or closing punctuation."""
     wrapped = regex.fullmatch(
-        rf"(?|\$\$?([^$]*(?:\\\$[^$]*)*)\$?\$|\\\((.*)\\\)|\\\[(.*)\\\]|\*+([^*].*?)\*+|`(.*)`|(.+?)[.,]"
+        rf"(?|\$\$?([^$]*(?:\\\$[^$]*)*)\$?\$|\\\((.*)\\\)|\\\[(.*)\\\]|\*+([^*].*?)\*+|`(.*)`|(.+?)(?:,|(?<!\.)\.)"
         rf"|(?:\\approx|=|\\displaystyle)(.+)|(?={_TEXT}$)[^{{]*\{{(?= ?\\?[-+$]?\d)(.*)\}})",
         text,
     )
@@ -107,7 +122,8 @@ def _peeled(text: str) -> str:
 
 def _noun(word: str) -> str:
     # A short symbol keeps its case: mW is not MW.
-    return word if len(word) <= 3 and word.lower() not in _NAMES else word.lower().removesuffix("s") or word
+    is_symbol = len(word) <= 3 and (word.lower() not in UNIT_NAMES or word in ("Mm", "Mg", "Ms"))
+    return word if is_symbol else word.lower().removesuffix("s")
 
 
 def _split_unit(text: str, letters_as_unit: bool) -> tuple[str, str]:
@@ -120,7 +136,10 @@ def _split_unit(text: str, letters_as_unit: bool) -> tuple[str, str]:
         return text, ""
     unit = unwrapped(found["unit"]).strip()
     first = regex.split(r"[^\p{L}]", found["unit"])[0]
-    is_word = len(first) > 1 and (first.lower() in _NAMES or (len(first) > 3 and text[found.end("value")] == " "))
+    if text[found.end("value")] == " ":
+        is_word = len(first) > 3 or first in UNIT_NAMES or (len(first) > 1 and first.lower() in UNIT_NAMES)
+    else:
+        is_word = len(first) > 1 and first.lower() in UNIT_NAMES
     is_variable = (first and not (is_word or letters_as_unit)) or unit in ("i", "e")
     if is_variable or _NOT_UNITS.search(unit) or regex.search(r"(?<![\^{-])\d|^(?:squared|cubed)", unit):
         return text, ""
@@ -135,18 +154,22 @@ def _number(text: str) -> str:
         return str(_BELOW_100.index(words))
     if regex.fullmatch(r"[-+]?[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+(?:\.\d+)?(?: ?\\times.*)?", text):
         text = text.replace(",", "")
-    text = regex.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)
-    text = regex.sub(r"^([-+]?[\d.]+)[eE]\+?(-?\d+)$", r"\1\\times 10^{\2}", text)
-    text = regex.sub(r"(?<=\d) ?x ?(?=10 ?\^)", r"\\times ", text)
-    text = regex.sub(r"(?<=\b[a-zA-Z])'+", lambda m: f"_{{{len(m[0])}p}}", text)  # or f' would be read as f
-    text = regex.sub(r"\^ ?(-\d+)", r"^{\1}", text)
-    text = regex.sub(r"(?<![\\a-zA-Z])(pi|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1 ", text)
-    text = regex.sub(r"\\?sqrt ?(?|\(((?:[^()]|\([^()]*\))*)\)|(?<= ?sqrt)(\d+))", r"\\sqrt{\1}", text)
-    text = regex.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)
-    # Math-Verify adds a number to one that follows it, as in a mixed fraction.
-    text = regex.sub(r"^\d+(?: \d+)+$", lambda m: m[0].replace(" ", ", "), text)
-    text = regex.sub(r"(?<![_^]\d*)(?<=\d) ?(?=\(|\\left\(|\\sqrt|\\d?binom)", r"\\cdot ", text)
-    text = regex.sub(r"(?<!\d)(\d{,99})\.(\d{,99})\\(?:overline|bar) ?\{(\d{1,99})\}", _repeating, text)
+    text = _rewritten(
+        text,
+        (r"(?<=\d)\{,\}(?=\d)", "."),  # 3{,}5
+        (r"^([-+]?[\d.]+)[eE]\+?(-?\d+)$", r"\1\\times 10^{\2}"),  # 1.6e-19
+        (r"(?<=\d) ?x ?(?=10 ?\^)", r"\\times "),  # 1.6 x 10^19
+        (r"\^ ?(-\d+)", r"^{\1}"),  # 10^-19
+        (r"(?<=\b[a-zA-Z])'+", lambda m: f"_{{{len(m[0])}p}}"),  # f', which would lose its prime
+        (r"(?<![\\a-zA-Z])(pi|sin|cos|tan|ln|log)(?![a-zA-Z])", r"\\\1 "),  # pi/3
+        (r"\\?sqrt ?(?|\(((?:[^()]|\([^()]*\))*)\)|(\d+))", r"\\sqrt{\1}"),  # sqrt(12), √12
+        (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),  # 3 1/2
+        # It would add the numbers of 2 3 and of 2(3), as in a mixed fraction.
+        (r"^\d+(?: \d+)+$", lambda m: m[0].replace(" ", ", ")),
+        (r"(?<![_^]\d*)(?<=\d) ?(?=\(|\\left\(|\\sqrt|\\d?binom)", r"\\cdot "),
+        (r"^(-?\d*\.\d{,9}?)(\d{1,9}?)\2+ ?(?:\\[lc]?dots|\.\.\.)$", r"\1\\overline{\2}"),  # 0.166\ldots
+        (r"(?<!\d)(\d{,99})\.(\d{,99})\\(?:overline|bar) ?\{(\d{1,99})\}", _repeating),  # 0.1\overline{6}
+    )
     return text.removeprefix("+").replace("°", "^{\\circ}").replace("%", "\\%").strip()
 
 
@@ -167,40 +190,4 @@ def units_agree(a: tuple[str, ...], b: tuple[str, ...]) -> bool:
 
 def _measures(unit: tuple[str, ...]) -> list[set[str]]:
     """The numerator's, then each denominator's."""
-    return [set(part.split()) & set(_NAMES.values()) for part in regex.split(r"\bper\b", " ".join(unit))]
-
-
-_KNOWN = "|".join(sorted((name for name in _NAMES if name.isalpha() and name not in ("in", "am")), key=len)[::-1])
-_KNOWN += "|[kMGm](?:Wh?|J|V|Hz|N|Pa|B)"
-_UNIT = rf"(?: ?(?:{'|'.join(_SCALES)})\b)?(?: ?(?:\\?%|[°€£¥¢]))?(?:[ /]?(?:{_KNOWN})\b(?:\^\{{?[23]\}}?)?)*"
-_DIGITS = (
-    r"(?:\d+(?:,\d\d(?=,\d))*(?:,\d{3}(?!\d))*(?:\.\d+|,\d\d?(?![\d,])|(?::\d\d)+)?|\.\d+)"
-    r"(?:[eE][-+]?\d+|_\{?\d+\}?| \d+/\d+)?"
-)
-_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
-_ATOM = rf"(?:\\[dt]?frac{_GROUP}{_GROUP}|\\sqrt(?:{_GROUP}|\d+)|\\?sqrt\(\d+\)|(?:\\|(?<![a-z]))pi\b ?)"
-_TERM = rf"-?(?:\\?{_SIGN} ?-?)?(?:{_DIGITS}(?: ?{_ATOM})*|{_ATOM}+)(?:\^(?:{_GROUP}|-?\d+|\(-?\d+\)))?"
-_FORMULA = regex.compile(
-    r"(?s)\$\$(?P<latex>.+?)\$\$|\\\[(?P<latex>.+?)\\\]|\\\((?P<latex>.+?)\\\)"
-    # Between two prices lie words, which no formula holds outside a command.
-    r"|(?<![\\\d])\$(?!(?:[^$\\]*? )?[a-z]{3,} )(?P<latex>(?:\\\$|[^$\n])+?)(?<!\\)\$(?!\d)"
-    rf"|(?<![\w)]|\w\.(?=\d))(?P<plain>(?:\((?:{_TERM}, ?)+{_TERM}\)|{_TERM}(?: ?(?:[+*/=x]|\\times |\\cdot |\\div )"
-    rf" ?{_TERM}| - {_TERM}|-{_TERM}(?= ?=))*)(?:(?!(?:{_KNOWN})\b)[a-z]\b)?)"
-)
-
-
-def delimited(prose: str) -> str:
-    """Prose in which each number and formula, whole and with its unit, stands between `\\(` and `\\)`."""
-    prose, parts, position = respell(prose), [], 0
-    while found := _FORMULA.search(prose, position):
-        unit = regex.match(_UNIT, prose, pos=found.end())
-        assert unit
-        words = regex.sub(r" per$", "", unit[0])  # of something that is no unit
-        formula = " ".join((found["latex"] or found["plain"]).split())
-        before = prose[position : found.start()]
-        # As in "5 is the value of $x$".
-        is_name = regex.fullmatch(r"\p{L}", formula) and regex.search(r"\d", prose) and "Answer:" not in before
-        suffix = regex.sub(r"[ /]*\p{L}[\p{L} /]*", r"\\text{\g<0>}", words)
-        parts += [before, formula if is_name else f"\\({formula}{suffix}\\)"]
-        position = unit.end()
-    return "".join(parts) + prose[position:]
+    return [set(part.split()) & set(UNIT_NAMES.values()) for part in regex.split(r"\bper\b", " ".join(unit))]

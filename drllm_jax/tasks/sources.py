@@ -66,7 +66,7 @@ def _modules(root: str) -> dict[str, str]:
             source = pathlib.Path(spec.origin).read_bytes()
             found[name] = hashlib.sha256(source).hexdigest()
             if spec.origin.endswith(".py"):
-                pending += _imports(ast.parse(source, spec.origin), spec.parent)
+                pending += _imports(ast.parse(source, spec.origin), spec.parent or "")
     return found
 
 

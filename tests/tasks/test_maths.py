@@ -89,6 +89,13 @@ x \in [-2,7] | [-2, 7]
 0.3x | 0.1x + 0.2x
 3+4i | 4i+3
 2xy | 2 yx
+\frac16 | 0.1666...
+5 | 5 m
+9.8 | 9.8 m/s²
+21 | 21^{\text{st}}
+5 | \text{5th}
+3.5 | 3½
+7200 | 7.2 thousand
 y = 2x + 3 | 4x - 2y + 6 = 0
 (0.5, 3) | \left(\frac12, 3\right)
 \begin{pmatrix} 1/3 \\ 2 \end{pmatrix} | \begin{bmatrix} 0.333333 \\ 2 \end{bmatrix}
@@ -136,6 +143,10 @@ So $\boxed{2}$ or $\boxed{9}$. | 9
 8:34 \text{ a.m.} | 8:34 \text{ p.m.}
 LQSX | XSQL
 dog | god
+1, 1, 2 | 1, 2
+5\text{ mm} | 5\text{ Mm}
+0.33 | 0.33\ldots
+2 | 2st
 5\text{ m/s} | 5\text{ s/m}
 5\text{ N} | 5\text{ N m}
 101_2+1 | 101_3+1
@@ -178,6 +189,8 @@ REPLIES = rows(r"""
 8 | The answer is not 4. It is 8.
 8 | The answer is eight.
 8 | 16-8=8
+0.28 | $\boxed{28}$ percent
+5 | She has \boxed{5} minutes left.
 0.28 | $28$ %
 2.74 | It costs 2,74 € there.
 1234567 | It is 1.234.567 in all.
@@ -218,6 +231,7 @@ WRONG_REPLIES = rows(r"""
 3 | The side is 2√3.
 19 | The charge is 1.6e-19.
 5\text{ kW} | It is 5 MW.
+5\text{ kg} | $\boxed{5}$ grams
 30 | It ends at 8:30.
 4 | The speed is 4t here.
 """)
