@@ -56,10 +56,10 @@ def results(summary: Mapping[str, Any] | None, in_float32: metrics.Figures | Non
 
 
 def _stock(plan: Plan) -> str:
-    gates = " and its gates" * (plan.scales is not None)
+    gates = "learned gates and " * (plan.scales is not None)
     return (
-        f"A stock model of {sum(plan.route)} layers, with the route `{routes.to_digits(plan.route)}` "
-        f"({routes.describe(plan.route)}){gates} built in. It has no fallback, so it is for its task alone."
+        f"A stock model of {sum(plan.route)} layers, with {gates}the route `{routes.to_digits(plan.route)}` "
+        f"({routes.describe(plan.route)}) built in. It has no fallback, so it is for its task alone."
     )
 
 

@@ -46,7 +46,8 @@ def routed(source: Source, policy: Policy) -> Files:
     outlets = {"outlets": [spec.outlets(layer) for layer in range(spec.num_layers)]} if policy.gates else {}
     own = {
         "model_type": model_type,
-        "architectures": [model],
+        # `transformers serve` looks a named architecture up among its own, and only otherwise follows `auto_map`.
+        "architectures": None,
         "auto_map": {"AutoConfig": f"{_MODELLING}.{config}", "AutoModelForCausalLM": f"{_MODELLING}.{model}"},
         "drllm": _section(policy) | outlets | {"base": {"model_type": spec.model_type}},
     }

@@ -52,17 +52,16 @@ _ANSWER = """
 def answer({arguments}):
     {text}
     prompt = torch.tensor([encode(text)])
-    tokens = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=task["max_new_tokens"] or 64,
-        stop_strings=task["stop"] or None,
-        tokenizer=tokenizer,
-    )
-    reply = tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True)
-    for stop in task["stop"]:
-        reply = reply.partition(stop)[0]
-    return reply
+
+    def reply(tokens):
+        return tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True).lstrip()
+
+    def has_ended(tokens, *_, **__):
+        return any(stop in reply(tokens) for stop in task["stop"])
+
+    limits = dict(max_new_tokens=task["max_new_tokens"] or 64, stopping_criteria=[has_ended])
+    text = reply(model.generate(prompt, attention_mask=torch.ones_like(prompt), **limits))
+    return min([text, *(text.partition(stop)[0] for stop in task["stop"])], key=len)
 
 print(answer({example}))
 """

@@ -20,6 +20,7 @@ def settings(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     """The content of `tokenizer_config.json`."""
     name = "tokenizer_config.json"
     found = source.read_json(name) if (source.folder / name).exists() else {}
+    found.pop("processor_class", None)  # of a vision tower, which an export leaves out
     found.setdefault("tokenizer_class", type(tokenizer.hf).__name__)
     if found["tokenizer_class"] == "TokenizersBackend":  # a name that only transformers 5 knows
         found["tokenizer_class"] = "PreTrainedTokenizerFast"

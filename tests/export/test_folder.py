@@ -37,6 +37,7 @@ def stored(folder):
 def test_a_routed_export_holds_its_base_model(family, folders, tmp_path):
     source = Source(folders(family))
     export = write(tmp_path, exports.routed(source, POLICIES["gates"]))
+    assert not export.config["architectures"]  # or `transformers serve` fails
     assert Replicas(export, "float32").fingerprint == Replicas(source, "float32").fingerprint
 
 
@@ -54,6 +55,18 @@ def test_policies_and_prompts_come_back_and_sizes_are_known(policy, kind, model,
     assert found is None if kind == "unrolled" else found.identity == policy.identity
     assert exports.size(source, policy, kind) == sum(array.nbytes for array in stored(tmp_path).values())
     assert exports.read(source) is None
+
+
+def test_a_vision_tower_is_left_out(folders, tmp_path):
+    base = pathlib.Path(shutil.copytree(folders("gemma3_text"), tmp_path / "base"))
+    text = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    named = {f"language_model.{name}": array for name, array in stored(base).items()}
+    safetensors.numpy.save_file(named | {"vision_tower.weight": np.ones(3)}, base / "model.safetensors")
+    for kind, name in (("with", base), ("without", folders("gemma3_text"))):
+        write(tmp_path / kind, exports.unrolled(Source(str(name)), POLICIES["gates"].only_plan, []))
+    np.testing.assert_equal(stored(tmp_path / "with"), stored(tmp_path / "without"))
+    assert Source(str(tmp_path / "with")).config == Source(str(tmp_path / "without")).config
 
 
 def test_version_1_opens():

@@ -116,7 +116,7 @@ def test_faults_are_refused_before_any_work(model, data, tmp_path):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("routed", "bfloat16"), ("unrolled", "float32")])
 def test_a_classifiers_snippet_reproduces_its_card(kind, dtype, model, tmp_path):
-    """The run's own figure is not the folder's: it is of bfloat16, or of a policy under which some prompts fall back."""
+    """The run's own figure is not the folder's: it is of bfloat16, or some of its prompts fell back."""
     rng, labels = random.Random(0), ("red", "red cat", "dog", "sun")
     rows = [{"text": " ".join(rng.choices(tiny.WORDS, k=5)), "label": rng.choice(labels)} for _ in range(120)]
     changes = {"model__dtype": dtype, "routing__methods": "gates", "export__format": kind}
@@ -167,4 +167,7 @@ def test_the_snippet_asks_and_stops_as_the_run_did(chat, model, lm, tmp_path):
     names = run_snippet(tmp_path)
     asked = names["task"]["prompt"].format(question=example.question, choices="A. sun\nB. moon {}")
     assert tuple(names["encode"](asked)) == question.prompt
-    assert names["answer"](example.question, example.choices) == lm.generate([question.prompt], 12, stop="e")[0].text
+    whole = lm.generate([question.prompt], 12)[0].text.lstrip()
+    assert names["answer"](example.question, example.choices) == whole.partition("e")[0]
+    names["task"]["stop"] = ["\n\n", whole[3:5]]
+    assert names["answer"](example.question, example.choices) == whole.partition(whole[3:5])[0]
