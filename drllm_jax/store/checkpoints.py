@@ -4,10 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
-import os
 import pathlib
-import subprocess
-import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -15,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors.numpy
 
 from drllm_jax.errors import first_line
 from drllm_jax.routing.policy import Policy
@@ -117,42 +113,34 @@ def _files(folder: pathlib.Path) -> Iterator[tuple[str, bytes]]:
             yield path.relative_to(folder).as_posix(), path.read_bytes()
 
 
-def _orbax() -> Any:
-    import orbax.checkpoint.experimental.v1 as ocp  # slow, and not needed to open a stock model
-
-    return ocp
-
-
 @contextlib.contextmanager
 def _written(arrays: Arrays) -> Iterator[pathlib.Path]:
     """A temporary checkpoint. NumPy arrays carry no sharding, and so restore on any number of devices."""
-    arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
-    with tempfile.TemporaryDirectory() as scratch:
+    import orbax.checkpoint as ocp  # slow, and not needed to open a stock model
+
+    # The newer interface's save waits for every host, whatever it is told.
+    alone = ocp.options.MultiprocessingOptions(**_alone())
+    writer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    with tempfile.TemporaryDirectory() as scratch, writer:
         path = pathlib.Path(scratch) / "checkpoint"
         try:
-            (_orbax().save if jax.process_count() == 1 else _save_in_child)(path, arrays)
+            writer.save(path, {name: np.asarray(array) for name, array in arrays.items()})
         except ValueError as error:  # how TensorStore reports a full disk
             raise OSError(f"cannot write a checkpoint under {scratch}: {first_line(error)}") from None
         yield path
 
 
-def _save_in_child(path: pathlib.Path, arrays: Arrays) -> None:
-    """Orbax's save waits for every host, and only process 0 saves. A child belongs to no cluster."""
-    command, content = [sys.executable, "-m", __name__, str(path)], safetensors.numpy.save(arrays)
-    child = subprocess.run(command, input=content, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True)
-    if child.returncode:
-        raise ValueError(child.stderr.decode().strip().rpartition("\n")[2])
-
-
 def _read(path: str) -> Arrays:
-    ocp, me = _orbax(), jax.process_index()
+    import orbax.checkpoint.experimental.v1 as ocp  # the interface that also reads version 1's layout
+
     context = ocp.Context()
-    if jax.process_count() > 1:  # each host reads the whole of it, and waits for no other
-        context.multiprocessing.primary_host, context.multiprocessing.active_processes = me, {me}
-        context.multiprocessing.barrier_sync_key_prefix = f"process{me}"
+    for name, value in _alone().items():
+        setattr(context.multiprocessing, name, value)
     with context:
         return jax.tree.map(np.asarray, ocp.load(path))
 
 
-if __name__ == "__main__":
-    _orbax().save(pathlib.Path(sys.argv[1]), safetensors.numpy.load(sys.stdin.buffer.read()))
+def _alone() -> dict[str, Any]:
+    """Orbax's options for a host that handles a whole checkpoint, and waits for no other."""
+    me = jax.process_index()
+    return {"primary_host": me, "active_processes": {me}, "barrier_sync_key_prefix": f"process{me}"}

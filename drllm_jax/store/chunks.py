@@ -100,19 +100,16 @@ class Store:
             asked = digest(self.key, list(map(describe, chunk)))
             stored.append((chunk, {part: name.replace("*", digest(asked, own)) for part, own in inputs(chunk).items()}))
 
-        mine, missing = stored[jax.process_index() :: jax.process_count()], []
-        for chunk, files in mine:
-            distinct = {file: part for part, file in files.items()}
-            if lacking := {file: part for file, part in distinct.items() if not self._is_whole(file)}:
-                missing.append((chunk, lacking))
+        mine = stored[jax.process_index() :: jax.process_count()]
+        missing = [(chunk, files, lacking) for chunk, files in mine if (lacking := self._lacking(files))]
         if missing:
-            total, left = (sum(len(chunk) for chunk, _ in some) for some in (mine, missing))
+            total, left = (sum(len(item[0]) for item in some) for some in (mine, missing))
             with tqdm.tqdm(desc=title, total=total, initial=total - left, unit="question", smoothing=0) as bar:
 
-                def run(replica: Engine, item: tuple[Chunk, dict[str, str]]) -> None:
-                    chunk, parts = item
-                    for file, content in zip(parts, work(replica, chunk, list(parts.values())), strict=True):
-                        self._write(file, content)
+                def run(replica: Engine, item: tuple[Chunk, dict[str, str], list[str]]) -> None:
+                    chunk, files, parts = item
+                    made = zip(parts, work(replica, chunk, parts), strict=True)
+                    self._write_together({files[part]: content for part, content in made}, _journal(files))
                     bar.update(len(chunk))
 
                 self.replicas.map(run, missing)
@@ -121,6 +118,19 @@ class Store:
 
     def _name(self, name: str, inputs: Any) -> str:
         return f"{name}-{digest(self.key, inputs)}"
+
+    def _lacking(self, files: dict[str, str]) -> list[str]:
+        """The parts to make, one for each file. Parts that an interrupted write began together are redone together."""
+        begun = self.folder.read(_journal(files)).decode(errors="ignore") if self.folder.exists(_journal(files)) else ""
+        parts = {file: part for part, file in files.items()}
+        return [part for file, part in parts.items() if file in begun or not self._is_whole(file)]
+
+    def _write_together(self, contents: dict[str, bytes], journal: str) -> None:
+        if len(contents) > 1:
+            self.folder.write(journal, "\n".join(contents).encode())
+        for file, content in contents.items():
+            self._write(file, content)
+        self.folder.remove(journal)
 
     def _write(self, file: str, content: bytes) -> None:
         # In this order, a file without its checksum was never merely interrupted.
@@ -140,3 +150,7 @@ class Store:
             hosts.barrier()
             for file in files:  # a shared folder can be slow to show another host's files
                 self.folder.wait_for(file)
+
+
+def _journal(files: dict[str, str]) -> str:
+    return f"{min(files.values(), default='')}.begun"

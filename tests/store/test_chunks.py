@@ -114,6 +114,30 @@ def test_methods_run_together_and_none_runs_twice(store, run, monkeypatch):
         assert decided.route == (1, 0, 2, 1) and decided.gold_logprob == pytest.approx(gated.gold_logprob, abs=1e-3)
 
 
+def test_parts_that_were_interrupted_in_writing_are_made_together_again(store, run, monkeypatch):
+    made, write, calls = [], Store._write, iter(range(9))
+
+    def compute(*parts):
+        def work(_, __, lacking):
+            made.append(lacking)
+            return [b"1"] * len(lacking)
+
+        store.compute_parts("*.json", run.train[:4], work, inputs=lambda _: {part: part for part in parts}, title="")
+
+    def interrupted(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        write(*arguments)
+
+    monkeypatch.setattr(Store, "_write", interrupted)
+    compute("dense")
+    with pytest.raises(KeyboardInterrupt):
+        compute("dense", "a", "b")
+    compute("dense", "a", "b")
+    compute("dense", "a", "b")
+    assert made == [["dense"], ["a", "b"], ["a", "b"]]
+
+
 def test_an_adapted_method_runs_on_its_own_engine(store, run):
     def doubled(engine):
         return engine.with_layers([engine.model.layers[i] for i in (0, 1, 1, 3)], shares_prefixes=True)
