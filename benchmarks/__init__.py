@@ -5,4 +5,3 @@ import os
 # Before JAX starts: it shares a GPU with PyTorch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
-os.environ.setdefault("TQDM_DISABLE", "1")

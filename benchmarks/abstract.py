@@ -15,8 +15,10 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec
 
+from drllm_jax.engine import workspace
 from drllm_jax.model import backend, sharding
 from drllm_jax.model.layers import Vocabulary
 
@@ -26,7 +28,8 @@ _JITTED = type(jax.jit(lambda: None))
 @dataclasses.dataclass(frozen=True)
 class Program:
     name: str
-    operations: int  # lines of its StableHLO
+    layers: int  # whose weights it reads
+    lines: int  # of StableHLO
     conditionals: int  # on a GPU, each waits for the host
     temporary_bytes: int  # these two are XLA's own analysis
     reused_bytes: int  # of outputs that overwrite an input
@@ -37,12 +40,15 @@ class Counts:
     programs: dict[Any, Program] = dataclasses.field(default_factory=dict)  # all that were called
     calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     waits: int = 0  # times that the host read a result after having queued more work
-    peak_bytes: int = 0  # of arrays and temporaries, without the weights
+    # The most that is held at once beside the weights: arrays alone, and with a program's temporaries.
+    array_bytes: int = 0
+    peak_bytes: int = 0
 
 
 class Device:
     def __init__(self) -> None:
         self.counts, self.live_bytes, self.is_busy = Counts(), 0, False
+        self.layer_of: dict[int, int] = {}  # by the id of a weight
         self._compiled: dict[Any, Program] = {}
         self._placement = NamedSharding(sharding.replica_meshes(1, 1)[0], PartitionSpec())
 
@@ -61,7 +67,7 @@ class Device:
                 for name, value in vars(module).items():
                     if isinstance(value, _JITTED):
                         stack.enter_context(mock.patch.object(module, name, self._counted(value)))
-                    elif hasattr(value, "cache_clear"):  # it may hold a jitted function
+                    elif module is workspace and hasattr(value, "cache_clear"):  # it may hold a jitted function
                         value.cache_clear()
                         stack.callback(value.cache_clear)
             yield
@@ -71,7 +77,7 @@ class Device:
 
     def _call(self, function: Any, *arguments: Any, **options: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, options))
-        if jax.core.get_opaque_trace_state() != _OUTSIDE:  # within another program
+        if get_opaque_trace_state() != _OUTSIDE:  # within another program
             return function(*arguments, **options)
         shapes, named = tree.unflatten([leaf.struct if isinstance(leaf, Shaped) else leaf for leaf in leaves])
         traced = function.trace(*shapes, **named)
@@ -81,15 +87,17 @@ class Device:
             text, memory = lowered.as_text(), lowered.compile().memory_analysis()
             conditionals = text.count("stablehlo.case") + text.count("stablehlo.if")
             sizes = (memory.temp_size_in_bytes, memory.alias_size_in_bytes)
-            self._compiled[key] = Program(name, text.count("\n"), conditionals, *sizes)
+            layers = {self.layer_of[id(leaf)] for leaf in leaves if id(leaf) in self.layer_of}
+            self._compiled[key] = Program(name, len(layers), text.count("\n"), conditionals, *sizes)
         program = self.counts.programs[key] = self._compiled[key]
         self.counts.calls[name] += 1
         results = jax.tree.map(
             lambda out: Shaped(self, jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=self._placement)),
             traced.out_info,
         )
-        needed = self.live_bytes + program.temporary_bytes - program.reused_bytes
-        self.counts.peak_bytes, self.is_busy = max(self.counts.peak_bytes, needed), True
+        held, self.is_busy = self.live_bytes - program.reused_bytes, True
+        self.counts.array_bytes = max(self.counts.array_bytes, held)
+        self.counts.peak_bytes = max(self.counts.peak_bytes, held + program.temporary_bytes)
         return results
 
 
@@ -113,4 +121,4 @@ class Shaped:
         return np.ones(self.shape, dtype or self.dtype)
 
 
-_OUTSIDE = jax.core.get_opaque_trace_state()
+_OUTSIDE = get_opaque_trace_state()
