@@ -33,6 +33,8 @@ def execute(config: ConfigDict, location: str, stages: Sequence[str] = ()) -> No
     metrics.is_text(run.train)
     exporting.check(run)
     with workdir.opened(run, stages):
+        if "train" in stages and "search" not in stages and configuration.needs_search(config) and not run.findings:
+            raise InputError(f"{run.workdir} holds no finished search; run the search stage first")
         if {"search", "train"} & set(stages):
             say(preview.describe(run))
             _try_dense(run)

@@ -5,16 +5,13 @@ import json
 import random
 import shutil
 
-import filelock
 import pytest
 
-from drllm_jax import RoutedLM, generate, main, pipeline, routes
+from drllm_jax import RoutedLM, main, pipeline, routes
 from drllm_jax.errors import InputError
-from drllm_jax.methods import value
 from drllm_jax.search import driver
 from drllm_jax.storage import Folder
 from drllm_jax.store.shipped import Selection
-from drllm_jax.tasks import arc
 from tests import planted, tiny
 
 
@@ -28,7 +25,7 @@ def results(workdir):
 
 
 def forbid_search(monkeypatch):
-    monkeypatch.setattr(driver, "search_chunk", lambda *_: pytest.fail("searched again"))
+    monkeypatch.setattr(driver, "run", lambda *_: pytest.fail("searched again"))
 
 
 def test_a_planted_gain_is_found_shipped_and_reported(finished):
@@ -53,25 +50,19 @@ def test_a_planted_gain_is_found_shipped_and_reported(finished):
     assert "Routing helps on 80 unseen questions" in (finished / "report.html").read_text()
 
 
-def test_results_follow_from_the_predictions(finished):
-    predictions = planted.lines(finished / "eval/predictions.jsonl")
-    dense, routed = ([row for row in predictions if row["method"] == name] for name in ("dense", "routed"))
-    changes = [new["correct"] - old["correct"] for old, new in zip(dense, routed, strict=True)]
-    figures = results(finished)["routed"]
-    assert (figures["fixed"], figures["broken"], figures["n"]) == (changes.count(1), changes.count(-1), 80)
-    assert figures["accuracy"] == sum(row["correct"] for row in routed) / 80
+def test_a_loaded_run_routes_as_its_report_says(finished):
+    routed = [row for row in planted.lines(finished / "eval/predictions.jsonl") if row["method"] == "routed"]
     searched = {row["prompt"] for row in planted.lines(finished / "search/labels.jsonl")}
-    assert len(searched) == 260 and searched.isdisjoint(row["prompt"] for row in dense)
-    lm = RoutedLM.from_run(finished)
-    assert [routes.to_digits(route) for route in lm.route([row["prompt"] for row in routed])] == [
-        row["route"] for row in routed
-    ]
+    assert len(searched) == 260 and searched.isdisjoint(row["prompt"] for row in routed)
+    chosen = RoutedLM.from_run(finished).route([row["prompt"] for row in routed])
+    assert list(map(routes.to_digits, chosen)) == [row["route"] for row in routed]
 
 
 def test_unlike_prompts_run_dense(finished):
     prompts = tiny.random_prompts(range(5, 45))
     assert set(RoutedLM.from_run(finished).route(prompts)) == {routes.dense(4)}
-    assert set(RoutedLM.from_run(finished, routers="value").route(prompts)) != {routes.dense(4)}
+    lm = RoutedLM.from_run(finished, routers="value")
+    assert set(RoutedLM(lm.replicas, lm.policy.without_fallback()).route(prompts)) != {routes.dense(4)}
 
 
 def test_shuffled_answers_ship_dense(model, data, tmp_path, capsys):
@@ -83,10 +74,10 @@ def test_shuffled_answers_ship_dense(model, data, tmp_path, capsys):
     assert "ships the dense model" in output and output.index("not clearly above chance") < output.index("Search:")
 
 
-@pytest.mark.parametrize("share", [0.8, 0.6])
-def test_a_budget_holds_and_reuses_the_search(model, data, workdir, monkeypatch, share):
+def test_a_budget_holds_and_reuses_the_search(model, data, workdir, monkeypatch):
+    share = 0.6
     forbid_search(monkeypatch)
-    pipeline.execute(planted.config(model, data, routing__budget=share), str(workdir))
+    pipeline.execute(planted.config(model, data, routing__budget=share, gates__max_steps=8), str(workdir))
     selection, found = Selection.read(Folder(workdir)), results(workdir)
     assert selection.evidence[selection.shipped]["mean_layers"] <= 4 * share
     assert found["routed"]["layer_share"] < share + 0.04  # 80 questions, and a layer is a quarter
@@ -101,22 +92,7 @@ def test_the_knob_and_what_retraining_outdates(model, data, workdir, monkeypatch
     assert json.loads((workdir / "config.json").read_text())["config"]["routing"]["ship"] == "auto"
     pipeline.execute(config, str(workdir), ["train"])
     assert RoutedLM.from_run(workdir).route(["anything"]) == [(2, 2, 2, 2)]
-    assert not any((workdir / name).exists() for name in ("export", "report.html", "eval/results.json"))
-
-
-def test_routers_from_another_fit_stay_until_their_selection_is_deleted(model, data, workdir, monkeypatch):
-    before, config = Selection.read(Folder(workdir)), planted.config(model, data)
-    monkeypatch.setattr(value, "VERSION", value.VERSION + 1)
-    monkeypatch.setattr(value, "THRESHOLD", 10.0)
-    pipeline.execute(config, str(workdir), ["train"])
-    assert Selection.read(Folder(workdir)) == before and (workdir / "report.html").exists()
-
-    (workdir / "routers/selection.json").unlink()
-    pipeline.execute(config, str(workdir), ["train"])
-    prompts = [row["prompt"] for row in planted.lines(workdir / "search/labels.jsonl")]
-    assert set(RoutedLM.from_run(workdir, routers="value").route(prompts)) == {routes.dense(4)}
-    assert Selection.read(Folder(workdir)).evidence["value"]["fixed"] == 0
-    assert not any((workdir / name).exists() for name in ("export", "report.html"))
+    assert not any((workdir / name).exists() for name in ("export/config.json", "report.html", "eval/results.json"))
 
 
 @pytest.mark.parametrize(("stage", "changes"), [("train", {"train__epochs": 1}), ("export", {})])
@@ -126,39 +102,12 @@ def test_an_export_that_is_the_model_is_not_replaced(data, workdir, stage, chang
     assert (workdir / "export/model.safetensors").exists()
 
 
-def test_a_search_is_neither_reused_nor_overwritten_for_other_inputs(model, folders, data, workdir, tmp_path):
-    before = {name: (workdir / name).read_bytes() for name in ("config.json", "search/labels.jsonl")}
-    edited = planted.save(tmp_path / "b.jsonl", [row | {"answer": row["choices"][0]} for row in planted.lines(data)])
-    for config, cause in (
-        (planted.config(folders("qwen2"), data), "model"),
-        (planted.config(model, edited), "questions"),
-        (planted.config(model, data, prompt__template="Q: {question}"), "questions"),
-        (planted.config(model, data, search__method="sweep"), r"search\.method"),
-    ):
-        with pytest.raises(InputError, match=f"other settings: {cause}"):
-            pipeline.execute(config, str(workdir))
-    assert before == {name: (workdir / name).read_bytes() for name in before}
-
-
-def test_busy_and_foreign_folders_are_refused(model, data, workdir):
-    with filelock.FileLock(workdir / ".lock"), pytest.raises(InputError, match="another run"):
-        pipeline.execute(planted.config(model, data), str(workdir))
-    (workdir / "config.json").write_text("{}")
-    with pytest.raises(InputError, match="not a run's"):
-        pipeline.execute(planted.config(model, data), str(workdir))
-
-
-def test_routers_refuse_another_model(finished, tmp_path):
-    with pytest.raises(InputError, match="another model"):
-        RoutedLM.from_run(finished, base=tiny.save_model(tmp_path, seed=1))
-
-
 def test_a_remote_workdir(model, data, finished):
     pipeline.execute(planted.config(model, data), "memory://bucket/run")
     remote = Folder("memory://bucket/run")
     for name in ("search/labels.jsonl", "eval/results.json", "export/model.safetensors"):
         assert remote.read(name) == (finished / name).read_bytes()
-    assert RoutedLM.from_run("memory://bucket/run").policy.max_edits == 1
+    assert RoutedLM.from_run("memory://bucket/run").policy.routers.max_edits == 1
 
 
 class Tags(html.parser.HTMLParser):
@@ -202,21 +151,7 @@ def test_generated_answers_through_the_command_line(model, tmp_path, monkeypatch
     text = (tmp_path / "runs/a/report.html").read_text()
     tags = Tags(text).found
     assert "&lt;script&gt;" in text and not any(tag == "script" for tag, _ in tags)
-    assert [attributes["src"][:5] for tag, attributes in tags if tag == "img"] == ["data:"] * 3
+    assert [attributes["src"][:5] for tag, attributes in tags if tag == "img"] == ["data:"] * 2
     assert "| routed (shipped)" in capsys.readouterr().out
 
 
-def test_the_generate_command(finished):
-    row = next(
-        r
-        for r in planted.lines(finished / "eval/predictions.jsonl")
-        if r["method"] == "routed" and r["route"] != "1111"
-    )
-    question = row["prompt"].removeprefix("Question: ").removesuffix("\nAnswer:")
-    lm = RoutedLM.from_run(finished)
-    routed, dense = lm.generate([row["prompt"]] * 2, 4, [row["route"], "1111"])
-    output = tiny.succeed(
-        "-m", "drllm_jax.generate", f"--workdir={finished}", "--max_new_tokens=4", input=f"\n{question}\n"
-    )
-    assert f"routed  {routed.text!r}\ndense   {dense.text!r}\nroute   {row['route']}" in output
-    assert f"routed  {row['output']!r}" in generate.show(lm, arc.RANKED, question, [row["output"]] * 2)

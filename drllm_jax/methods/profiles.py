@@ -37,7 +37,7 @@ def ending(questions: Sequence[Question], tokenizer: Tokenizer) -> np.ndarray:
         for text in _PROBES
     ]
     asked = [*questions, *prompts.ask_all(first.task, probes, first.style, tokenizer)]
-    shared = os.path.commonprefix([question.prompt[: -ENDING - 1 : -1] for question in asked])  # type: ignore[type-var]
+    shared = os.path.commonprefix([question.prompt[: -ENDING - 1 : -1] for question in asked])  # type: ignore[type-var]  # noqa: RUF071
     return buckets.padded(np.array(shared, np.float32), ENDING, -1)
 
 

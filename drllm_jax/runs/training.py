@@ -3,7 +3,6 @@
 import dataclasses
 
 from drllm_jax import config as configuration
-from drllm_jax.errors import InputError
 from drllm_jax.evaluate import selection, terminal
 from drllm_jax.methods import gates, pruning, searched
 from drllm_jax.methods.searched import Searched
@@ -60,8 +59,7 @@ def _from_search(run: Run) -> dict[str, Searched]:
     config = run.config
     if not configuration.needs_search(config):
         return {}
-    if run.findings is None:
-        raise InputError(f"{run.workdir} holds no finished search; run the search stage first")
+    assert run.findings
     found = searched.fit(
         run.store("routers"),
         run.findings,
