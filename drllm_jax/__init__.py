@@ -1,4 +1,4 @@
-"""Dr.LLM dynamic layer routing for Llama and Qwen, in JAX."""
+"""Dr.LLM in JAX: routes and gates for a frozen language model."""
 
 from typing import TYPE_CHECKING, Any
 

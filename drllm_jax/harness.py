@@ -133,11 +133,11 @@ class HarnessLM(TemplateLM):
         return self._answer("generate_until", [request.args for request in requests], texts)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        chat = functools.partial(self.lm.tokenizer.chat, continued=not add_generation_prompt, **self._chat_settings)
+        settings: dict[str, Any] = {"continued": not add_generation_prompt, **self._chat_settings}
         try:
-            return chat(chat_history)
+            return self.lm.tokenizer.chat(chat_history, **settings)
         except InputError:  # some templates refuse a system message
-            return chat([message for message in chat_history if message["role"] != "system"])
+            return self.lm.tokenizer.chat([turn for turn in chat_history if turn["role"] != "system"], **settings)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self.tokenizer.get_chat_template() if chat_template else None

@@ -131,7 +131,8 @@ def load_tasks(manager: TaskManager, name: str, root: str) -> tuple[list[Any], d
     load = local_data(root) if root else datasets.load_dataset
     tasks, missing = [], {}
     for member in _members(manager, name):
-        config, spec = manager.task_index[member].cfg, {"task": member}
+        config = manager.task_index[member].cfg
+        spec: dict[str, Any] = {"task": member}
         try:
             if member == "squadv2":
                 tasks.append(_Squad(load))
@@ -188,8 +189,12 @@ def _scores(lm: RoutedLM, tasks: list[Any], metric: str, limit: int | None, mana
     return row
 
 
+def _ran(table: dict[str, Row]) -> dict[str, Row]:
+    return {name: row for name, row in table.items() if "n" in row}
+
+
 def describe(table: dict[str, Row]) -> str:
-    ran = {name: row for name, row in table.items() if "n" in row}
+    ran = _ran(table)
     lines: list[list[Any]] = [
         [name, row["n"], row["dense"], row["routed"], row["routed"] - row["dense"], row["mean_layers"]]
         for name, row in ran.items()
@@ -213,16 +218,16 @@ def _main(argv: Sequence[str]) -> None:
             raise InputError(f"unexpected arguments: {' '.join(argv[1:])}")
         lm = RoutedLM.from_run(options.workdir, dtype=options.dtype, routers=options.routers)
         root = options.data_root or Folder(options.workdir).read_json("config.json")["config"]["data"]["root"]
-        # It warns of every task whose data it does not load itself.
-        logging.getLogger("lm_eval.api.task").setLevel(logging.ERROR)
+        # lm-eval reports on each of some seventy tasks, twice.
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
         table: dict[str, Row] = {}
         for name, row in compare(lm, options.benchmarks, root=root, limit=options.limit):
             table[name] = row
-            if has_results := any("n" in row for row in table.values()):  # saved now, in case a later one fails
+            if _ran(table):  # saved now, in case a later one fails
                 record = {"routers": options.routers, "limit": options.limit, "benchmarks": table}
                 Folder(options.workdir).write_json("eval/out_of_domain.json", record)
         print(describe(table))
-        if not table or not has_results:
+        if not _ran(table):
             raise InputError("no benchmark could be run")
 
 

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import hashlib
+import itertools
 import json
 import numbers
 import pathlib
@@ -27,11 +28,8 @@ class Tokenizer:
     """A model's tokeniser. `vocab` is the number of the model's embeddings, which the tokeniser must fit."""
 
     def __init__(self, folder: pathlib.Path, stop_tokens: frozenset[int], vocab: int):
-        from transformers import AutoTokenizer, PretrainedConfig
-
         try:
-            # The blank config keeps transformers from looking for an export's PyTorch code.
-            self.hf = AutoTokenizer.from_pretrained(folder, config=PretrainedConfig(), trust_remote_code=False)
+            self.hf = _load(folder)
         except Exception as error:
             raise InputError(f"cannot load the tokeniser in {folder}: {first_line(error)}") from None
         self.stop_tokens = stop_tokens or frozenset({self.hf.eos_token_id} - {None})
@@ -204,8 +202,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _opening(self) -> Tokens:
-        bos = self.hf.bos_token_id
-        return (bos,) if self.hf.encode("a")[:1] == [bos] else ()
+        """What the tokeniser puts before a text, whether or not its config calls that BOS."""
+        bare = self._ids("a")
+        return tuple(itertools.takewhile(lambda token: token not in bare, self.hf.encode("a")))
 
     @functools.cached_property
     def _anchor(self) -> tuple[Tokens, int]:
@@ -219,6 +218,20 @@ class Tokenizer:
     @functools.cached_property
     def _bytes(self) -> frozenset[int]:
         return frozenset(self.hf.backend_tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)) - {None}
+
+
+def _load(folder: pathlib.Path) -> Any:
+    """What `AutoTokenizer` gives, which for some model types overrules the class that the tokeniser's files name.
+
+    It gets only the fields that it reads, so that it never looks for an export's PyTorch code.
+    """
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PretrainedConfig
+
+    path = folder / "config.json"
+    given = json.loads(path.read_bytes()) if path.exists() else {}
+    config = CONFIG_MAPPING[given["model_type"]]() if given.get("model_type") in CONFIG_MAPPING else PretrainedConfig()
+    config.tokenizer_class = given.get("tokenizer_class")
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)
 
 
 @functools.cache

@@ -39,6 +39,17 @@ def test_ids_equal_those_of_transformers(tokenizer):
     assert tokenizer.encode(tokenizer.hf.bos_token + "red").count(tokenizer.hf.bos_token_id) == 1
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "mistral"])
+@pytest.mark.parametrize("declared", ["PreTrainedTokenizerFast", "LlamaTokenizerFast", None])
+def test_the_class_is_the_one_that_transformers_picks(model_type, declared, tmp_path):
+    tiny.save_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared} if declared else {}))
+    ours, theirs = opened(tmp_path, stop=[1]), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    text = "Question: 123 red Cat's\nAnswer: 12"
+    assert type(ours.hf) is type(theirs) and ours.hf.encode(text) == theirs.encode(text) == list(ours.encode(text))
+
+
 def test_a_continuation_keeps_its_text(tokenizer):
     for context, text in zip(vocabularies.texts(60, 4, seed=1), vocabularies.texts(60, 3, seed=2), strict=True):
         assert tokenizer.decode(tokenizer.encode_after(context, text)) == text
