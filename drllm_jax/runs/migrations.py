@@ -24,13 +24,20 @@ from drllm_jax.tasks.tokenizer import Tokenizer
 _TASKS = ("arithmetic", "arc_easy", "arc_challenge", *(f"dart_{level}" for level in range(1, 6)), "custom")
 
 
-def earlier_search(run: Run, config: dict[str, Any] | None) -> StoredSearch | None:
-    """The finished search that a version 1 `config.json` describes. What differs from `run` keeps its old name."""
-    if not config or config["format_version"] != 1 or not (labels := run.workdir.checksum(searches.LABELS)):
-        return None
-    own, stored = _search_identity(run), config["search"]
-    differing = {name: value for name, value in stored.items() if value != own[name]}
-    return StoredSearch(run.search_identity | differing, None, labels)
+def find_search(run: Run, config: dict[str, Any] | None) -> StoredSearch | None:
+    """The workdir's search, of either version. `config` is its `config.json`, where version 1 described the search."""
+    found = StoredSearch.find(run.workdir)
+    if not found and config and config["format_version"] == 1 and (labels := run.workdir.checksum(searches.LABELS)):
+        found = StoredSearch(config["search"], None, labels)
+    if found and has_old_name(found):
+        settings = {"search": found.identity["search"]}
+        if found.identity == search_identity(run) | settings:
+            return dataclasses.replace(found, identity=run.search_identity | settings)
+    return found
+
+
+def has_old_name(search: StoredSearch) -> bool:
+    return "tokenizer" not in search.identity
 
 
 def adopt_selection(run: Run) -> None:
@@ -47,7 +54,7 @@ def adopt_selection(run: Run) -> None:
             adopted.write(run.workdir)
 
 
-def _search_identity(run: Run) -> dict[str, Any]:
+def search_identity(run: Run) -> dict[str, Any]:
     return {
         "model": shipped.sampled_fingerprint(run.replicas),
         "dtype": run.model["dtype"],
@@ -61,7 +68,7 @@ def _training_identity(run: Run) -> str:
     train = config.train.to_dict() | {"max_labels": {task: config.train.max_labels[task] for task in _TASKS}}
     routing = {name: config.routing[name] for name in ("ship", "budget", "knob")}
     validation = _questions(run.validation, run.replicas.tokenizer)
-    return digest(_search_identity(run), [train, routing], config.seed, validation)
+    return digest(search_identity(run), [train, routing], config.seed, validation)
 
 
 def _questions(questions: Sequence[Question], tokenizer: Tokenizer) -> str:

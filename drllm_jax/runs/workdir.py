@@ -62,11 +62,10 @@ def _locked(workdir: Folder) -> Iterator[None]:
 
 def _prepare(run: Run, stages: set[str]) -> None:
     workdir, trains = run.workdir, not stages or "train" in stages
-    earlier = migrations.earlier_search(run, _read_config(workdir))
-    if search := earlier or StoredSearch.find(workdir):
+    if search := migrations.find_search(run, _read_config(workdir)):
         _guard(run, search, is_needed="search" in stages or (trains and needs_search(run.config)))
-    if earlier:
-        earlier.write(workdir)
+        if search.code is None:  # from version 1, whose config.json is about to be replaced
+            search.write(workdir)
     migrations.adopt_selection(run)
     if not trains and stages & {"evaluate", "export"}:
         run.selection()  # refuses other settings before they replace those in config.json
@@ -96,10 +95,13 @@ def _read_config(workdir: Folder) -> dict[str, Any] | None:
 
 
 def _guard(run: Run, stored: StoredSearch, *, is_needed: bool) -> None:
-    """A run that does not use the search may differ in the search's settings and grader, and in nothing else."""
-    before, now = flatten(stored.identity), flatten(run.search_identity)
+    """A run that does not use the search may differ in the search's settings and grader."""
+    own, free = run.search_identity, ("search.", "grader")
+    if migrations.has_old_name(stored):  # new defaults may word or split the same data differently
+        own, free = migrations.search_identity(run), ("search.", "questions")
+    before, now = flatten(stored.identity), flatten(own)
     changed = [name for name in now if before.get(name) != now[name]]
-    if changed := [name for name in changed if is_needed or not name.startswith(("search.", "grader"))]:
+    if changed := [name for name in changed if is_needed or not name.startswith(free)]:
         details = ", ".join(_SUBJECTS.get(name, f"{name} ({before.get(name)})") for name in changed)
         raise InputError(
             f"{run.workdir} holds a search made with other settings: {details}. It is left as it is; "

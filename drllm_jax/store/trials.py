@@ -48,7 +48,7 @@ def run(
     def work(engine: Engine, chunk: Chunk, names: list[str]) -> list[bytes]:
         together = [(engine, [name for name in names if name not in adapters])]
         apart = [(adapted(name, engine), [name]) for name in names if name in adapters]
-        lines = {}
+        lines: dict[str, bytes] = {}
         for runner, group in together + apart:
             pairs = [(question, _choice(methods[name], question)) for name in group for question in chunk]
             rollouts = iter(roll_out(runner, store.replicas.tokenizer, pairs, outputs=outputs, logprobs=logprobs))

@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one. The samples are never rewritten."""
 
+import copy
 import json
 import pathlib
 import shutil
@@ -8,6 +9,8 @@ import pytest
 
 from drllm_jax import RoutedLM, config, pipeline, routes
 from drllm_jax.errors import InputError
+from drllm_jax.runs import workdir
+from drllm_jax.runs.run import Run
 from drllm_jax.search import driver
 from tests import tiny
 from tests.store.test_chunks import CHANGES
@@ -72,6 +75,19 @@ def test_another_model_is_refused_and_changes_nothing(sample):
     with pytest.raises(InputError, match="other settings: model"):
         pipeline.execute(settings, str(sample / "run"))
     assert (sample / "run/config.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("sample", SAMPLES[:1], ids=["v1"], indirect=True)
+def test_a_search_of_other_questions_waits_for_a_run_that_asks_them(sample):
+    settings = stored_config(sample)
+    reworded = copy.deepcopy(settings)
+    reworded.prompt.template = "Q: {question}"
+    with pytest.raises(InputError, match="other settings: questions"):
+        pipeline.execute(reworded, str(sample / "run"))
+    reworded.routing.ship = "gates"
+    for one, has_findings in ((reworded, False), (settings, True)):
+        with workdir.opened(run := Run(one, str(sample / "run")), ["train"]):
+            assert bool(run.findings) == has_findings
 
 
 def test_a_later_version_is_refused(sample):
