@@ -25,11 +25,12 @@ def run(
             yield indices, wave
             del wave
         return
-    plans, footprint = decide(engine, requests), engine.footprint
+    plans = decide(engine, requests)
     lengths = [max(map(len, request.sequences)) for request in requests]
     order = sorted(range(len(requests)), key=lengths.__getitem__)
-    # Both passes of every layer are remembered, and rows are padded by up to a half.
-    memories = [3 * engine.num_layers * (length * footprint.cache + footprint.recurrent) for length in lengths]
+    cache, recurrent = (sum(getattr(one, part) for one in engine.layer_footprints) for part in ("cache", "recurrent"))
+    # Every layer may remember two passes, and rows are padded by up to a half.
+    memories = [3 * (length * cache + recurrent) for length in lengths]
     share = engine.working_bytes // (4 * backend.current().tile)
     costs = [(len(requests[i].sequences) + keep_keys) * max(lengths[i] * share, keep_keys * memories[i]) for i in order]
     for part in buckets.groups(costs, engine.working_bytes // 2):

@@ -69,13 +69,13 @@ class Attention(nnx.Module):
         window: int,
         norms: tuple[RMSNorm, RMSNorm] | None,
         dtype: np.dtype,
-        may_fuse: bool,
+        mesh: Mesh,
     ):
         """A token sees `window` tokens, itself included; 0 is all. `norms` act on each query and key."""
         self.qkv, self.out = qkv, out
         self.q_norm, self.k_norm = norms or (None, None)
         self.head_dim, self.scale, self.rope, self.window = head_dim, scale, rope, window
-        self.dtype, self.may_fuse = dtype, may_fuse
+        self.dtype, self.mesh = dtype, mesh
 
     @jax.named_scope("attention")
     def __call__(self, x: States, context: Context) -> tuple[States, Any]:
@@ -83,14 +83,18 @@ class Attention(nnx.Module):
         return self.out(mixed), memory
 
     def mix(self, *qkv: Float[Array, "batch tokens heads*head_dim"], context: Context) -> tuple[Array, Any]:
+        # Where devices cannot take whole KV heads, they take rows. Left to itself, XLA would gather the weights.
+        by_rows = qkv[1].shape[-1] // self.head_dim % self.mesh.size != 0
+        qkv = tuple(constrain("rows", part, self.mesh) if by_rows else part for part in qkv)
         q, k, v = (part.reshape(*part.shape[:2], -1, self.head_dim) for part in qkv)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope:
             q, k = self.rope(q, context.positions), self.rope(k, context.positions)
         kv, queries, visibility, memory = context.keys(KV(*(part.astype(self.dtype).swapaxes(1, 2) for part in (k, v))))
-        mixed = attend(q * self.scale, kv, queries, visibility, window=self.window, may_fuse=self.may_fuse)
-        return mixed.reshape(*q.shape[:2], -1), memory
+        mixed = attend(q * self.scale, kv, queries, visibility, window=self.window, may_fuse=self.mesh.size == 1)
+        mixed = mixed.reshape(*q.shape[:2], -1)
+        return constrain("features", constrain("rows", mixed, self.mesh) if by_rows else mixed, self.mesh), memory
 
 
 class MLP(nnx.Module):
@@ -128,4 +132,4 @@ class Vocabulary(nnx.Module):
 
     @jax.named_scope("logits")
     def logits(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens vocab"]:
-        return constrain("logits", (self.head or self.table)(self.norm(x)), self.mesh)
+        return constrain("features", (self.head or self.table)(self.norm(x)), self.mesh)

@@ -21,7 +21,8 @@ RULES: dict[str, tuple[int, ...]] = {
     # [rows, kv_heads, capacity, head_dim]. With fewer KV heads than devices, the rows or positions split.
     "cache": (1, 0, 2),
     # Activations.
-    "logits": (-1,),
+    "features": (-1,),
+    "rows": (0,),
     "residual": (),
 }
 

@@ -14,7 +14,8 @@ from drllm_jax import routes as route_ops
 from drllm_jax.errors import InputError
 from drllm_jax.model.attention import Rows
 from drllm_jax.model.layers import Layer, States, Vocabulary
-from drllm_jax.routes import EXECUTE, REPEAT
+from drllm_jax.model.sharding import replicate
+from drllm_jax.routes import EXECUTE, REPEAT, SKIP
 from drllm_jax.routing import policy as policies
 from drllm_jax.routing.policy import Plan, Policy
 from drllm_jax.routing.pooling import pool
@@ -26,7 +27,7 @@ class Output(NamedTuple):
     states: States  # what leaves the last layer, before the final norm
     # What enters each layer, and last `states`.
     hidden_states: tuple[States, ...] | None
-    # For each layer, the memory of its first pass and of its second.
+    # For each layer, the memory of its first pass and of its second. A pass that no row needs leaves None, or zeros.
     memories: tuple[tuple[Any, Any], ...] | None
 
 
@@ -35,7 +36,7 @@ class Transformer(nnx.Module):
 
     def __init__(self, vocabulary: Vocabulary, layers: Sequence[Layer], policy: Policy | None = None):
         self.vocabulary, self.layers = vocabulary, nnx.List(layers)
-        self.policy = None if policy is None else nnx.Param(jax.tree.map(jnp.asarray, policy))
+        self.policy = None if policy is None else nnx.Param(replicate(policy, vocabulary.mesh))
 
     def with_policy(self, policy: Policy | None) -> "Transformer":
         """Shares this model's weights."""
@@ -84,7 +85,7 @@ class Transformer(nnx.Module):
             remembered.append(memory)
         return Output(
             _logits(self.vocabulary, x) if logits else None,
-            chosen,
+            jnp.asarray(chosen),
             x,
             (*entering, x) if hidden_states else None,
             tuple(remembered) if memories else None,
@@ -100,7 +101,6 @@ class Transformer(nnx.Module):
         return policy.plans(state.profile.tolist())
 
 
-@functools.partial(jax.jit, static_argnames="remember")
 def routed_layer(
     layer: Layer,
     x: States,
@@ -112,28 +112,27 @@ def routed_layer(
     """Skips, executes or repeats one layer, row by row.
 
     `lax.switch` saves work only on a scalar index, since under `vmap` it runs every branch. So it follows the
-    batch's largest count, and rows that need less keep their states.
+    batch's largest count, and rows that need less keep their states. Counts that are known need no switch.
     """
 
-    def run(x: States, count: int) -> tuple[States, Any]:
-        y, memory = layer(x, rows, gates)
-        return jnp.where(counts[:, None, None] >= count, y, x), memory if remember else None
+    def passes(most: int, blank: Any = None) -> tuple[States, tuple[Any, Any]]:
+        y, memories = x, [blank, blank]
+        for done in range(most):
+            y, memories[done] = _masked_pass(layer, y, rows, counts > done, gates, remember)
+        return y, (memories[0], memories[1])
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: run(x, EXECUTE)[1]))
+    if not _is_traced(counts):
+        return passes(int(np.max(np.asarray(counts))))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: passes(EXECUTE)[1][0]))
+    return jax.lax.switch(counts.max(), [functools.partial(passes, most, blank) for most in (SKIP, EXECUTE, REPEAT)])
 
-    def skip() -> tuple[States, tuple[Any, Any]]:
-        return x, (blank, blank)
 
-    def execute() -> tuple[States, tuple[Any, Any]]:
-        y, first = run(x, EXECUTE)
-        return y, (first, blank)
-
-    def repeat() -> tuple[States, tuple[Any, Any]]:
-        y, first = run(x, EXECUTE)
-        y, second = run(y, REPEAT)
-        return y, (first, second)
-
-    return jax.lax.switch(counts.max(), (skip, execute, repeat))
+@functools.partial(jax.jit, static_argnames="remember")
+def _masked_pass(
+    layer: Layer, x: States, rows: Rows, active: Array, gates: Array, remember: bool
+) -> tuple[States, Any]:
+    y, memory = layer(x, rows, gates)
+    return jnp.where(active[:, None, None], y, x), memory if remember else None
 
 
 _logits = jax.jit(Vocabulary.logits)
@@ -177,7 +176,8 @@ def _counts(routes: Any, batch: int, depth: int) -> Int[Array, "batch layers"]:
             getattr(count, "ndim", None) == 0 or isinstance(count, int) for count in routes
         )
         routes = [route_ops.parse(route, depth) for route in ([routes] if is_one else routes)]
-    counts = jnp.asarray(routes, jnp.int32)
+    arrays = jnp if _is_traced(routes) else np  # known counts stay on the host, also under `jit`
+    counts = arrays.asarray(routes, np.int32)
     if counts.shape not in ((depth,), (1, depth), (batch, depth)):
         raise InputError(f"routes must have the shape [{batch}, {depth}] or [{depth}], not {list(counts.shape)}")
-    return jnp.broadcast_to(counts, (batch, depth))
+    return arrays.broadcast_to(counts, (batch, depth))

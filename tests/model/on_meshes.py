@@ -1,40 +1,48 @@
-"""Prints what one model does on several meshes. Needs eight devices."""
+"""Prints what the model in each given folder does on meshes. Needs four devices, and is quick without PyTorch."""
 
 import collections
 import json
 import sys
 
 import jax
+import numpy as np
 
-from drllm_jax import RoutedLM, routes
-from drllm_jax.search.driver import search_chunk
-from drllm_jax.search.sweep import Sweep
-from drllm_jax.tasks import arc, prompts
-from drllm_jax.tasks.task import Example
-from tests import planted, tiny
+from drllm_jax.engine import generation
+from drllm_jax.engine.core import Request
+from drllm_jax.engine.replicas import Replicas
+from drllm_jax.engine.workspace import Workspace
+from drllm_jax.model import convert
+from drllm_jax.model.source import Source
+from drllm_jax.routing.policy import Policy
 
-found = {}
-for mesh in ((1, 1), (8, 1), (2, 4), (1, 8)):
-    replicas = RoutedLM.from_pretrained(sys.argv[1], dtype="float32", mesh=mesh).replicas
-    replies = RoutedLM(replicas, planted.random_policy()).generate(tiny.random_prompts(range(2, 10)), 5)
-    questions = [
-        prompts.ask("", Example(word, word, "B", tiny.WORDS[:3]), arc.RANKED, replicas.tokenizer)
-        for word in tiny.WORDS[:8]
-    ]
+PROMPT, ROUTE, CONTINUATION = tuple(range(5, 14)), (2, 1, 0, 1), (3, 4)
 
-    def sweep(decoder, part, tokenizer=replicas.tokenizer):
-        proposers = {question: Sweep(routes.one_edit_routes(tiny.LAYERS)) for question in part}
-        return list(search_chunk(decoder, tokenizer, proposers).values())
 
-    held = collections.Counter()
-    for array in jax.tree.leaves(replicas.decoders):
-        for shard in array.addressable_shards:
-            held[shard.device] += shard.data.nbytes
-    found["{}x{}".format(*mesh)] = {
-        "tokens": [reply.token_ids for reply in replies],
-        "routes": [reply.route for reply in replies],
-        "verdicts": [rollout.correct for rollouts in replicas.split(sweep, questions) for rollout in rollouts],
+def replies(engine, jobs):
+    return [(reply.tokens, reply.scores[0].logprob) for reply in generation.generate(engine, jobs)]
+
+
+def describe(folder, data, model, *, everywhere):
+    """Each replica compiles for itself, so only the last one runs, unless `everywhere`."""
+    replicas = Replicas(Source(folder), "float32", data, model)
+    vars(replicas)["tokenizer"] = None  # it would import transformers
+    engines, held = replicas.engines, collections.Counter()
+    for shard in (shard for one in engines for part in jax.tree.leaves(one.model) for shard in part.addressable_shards):
+        held[shard.device] += shard.data.nbytes
+    job = generation.Job(Request(PROMPT, Policy.fixed(ROUTE, engines[0].width), (CONTINUATION,)), 3, lambda _: False)
+    if engines[-1].shares_prefixes:
+        with jax.transfer_guard_device_to_device("disallow_explicit"):  # tables are made where they belong
+            Workspace(engines[-1], states=1, keys=1)
+    small = sum(4 * np.prod(array.shape) for array in convert.wanted(replicas.spec) if not array.rule)
+    return {
+        "replies": replicas.split(replies, [job] * data) if everywhere else replies(engines[-1], [job]),
         "bytes": list(held.values()),
         "planned": replicas.layout.weight_bytes,
+        "replicated": int(small),
     }
-print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    first, *others = sys.argv[1:]
+    cases = [(first, 2, 2), (first, 1, 4), *((folder, 2, 2) for folder in others)]
+    print(json.dumps([[*case, describe(*case, everywhere=case[0] == first)] for case in cases]))

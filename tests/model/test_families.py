@@ -8,7 +8,12 @@ import torch
 from drllm_jax import buckets
 from drllm_jax.engine import generation
 from drllm_jax.engine.core import Request
+from drllm_jax.model import convert, families, memory
+from drllm_jax.model.source import Source
 from drllm_jax.routing.policy import Plan
+from drllm_jax.search import sweep
+from drllm_jax.tasks import arc, prompts
+from drllm_jax.tasks.task import Example
 from tests import tiny
 
 pytestmark = pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -51,3 +56,25 @@ def test_scores_and_cached_decoding_past_the_window(engines, references, family)
         assert len(reply.tokens) == count
         expected = [tiny.logprob(reference, prompt, tokens) for tokens in continuations]
         np.testing.assert_allclose([score.logprob for score in reply.scores], expected, atol=3e-4)
+
+
+def test_a_search_grades_as_the_unrolled_model_does(engines, stocks, lm, family):
+    question = prompts.ask("", Example("", "red cat", "B", tiny.WORDS[:3]), arc.RANKED, lm.tokenizer)
+    tried = [(1, 1, 1, 1), *ROUTES[:2]]
+    for rollout in sweep.search(engines(family), lm.tokenizer, [question], tried)[question]:
+        reference = tiny.unrolled(stocks(family), rollout.route)
+        expected = [tiny.logprob(reference, question.prompt, tokens) for tokens in question.continuations]
+        assert rollout.gold_logprob == pytest.approx(expected[question.gold] - np.logaddexp.reduce(expected), abs=3e-4)
+        assert rollout.correct == (np.argmax(expected) == question.gold)
+
+
+def test_memory_figures_are_those_of_the_arrays(engines, folders, family):
+    engine, spec = engines(family), families.spec_of(Source(folders(family)).base_config)
+    assert memory.weight_bytes(spec, np.dtype(np.float32), 1) == bytes_of(engine.model)
+    shaped = convert.abstract(spec, np.dtype(np.float32), engine.mesh)
+    run = jax.eval_shape(lambda model: model(np.ones((1, 10), int), memories=True).memories, shaped)
+    assert [10 * one.cache + one.recurrent for one in engine.layer_footprints] == list(map(bytes_of, run))
+
+
+def bytes_of(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

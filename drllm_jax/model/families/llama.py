@@ -105,7 +105,7 @@ class Llama:
             if self.has_qk_norm
             else None,
             dtype=weights.dtype,
-            may_fuse=weights.mesh.size == 1,
+            mesh=weights.mesh,
         )
 
     def mlp(self, weights: Weights, index: int) -> Any:
@@ -150,12 +150,12 @@ class Llama:
     def _refuse_unsupported(self) -> None:
         config, (activation, names, _) = self.config, self.activation
         unsupported = {
-            **{name: config.get(name) for name in (*self.refused, "quantization_config", "rope_interleaved")},
             activation: config.get(activation, names[0]) not in names,
             "layer_types": set(self.kinds) - set(self.layer_kinds) or len(self.kinds) < self.num_layers,
             "is_causal": config.get("is_causal") is False,
             "architectures": any(not name.endswith("ForCausalLM") for name in config.get("architectures") or ()),
         }
+        unsupported |= {name: config.get(name) for name in (*self.refused, "quantization_config", "rope_interleaved")}
         for name, present in unsupported.items():
             if present:
                 raise InputError(f"the model's {name}={config[name]!r} is not supported")

@@ -9,7 +9,6 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from drllm_jax import buckets
 from drllm_jax.model import backend
 from drllm_jax.model.families.qwen3 import Qwen3
 from drllm_jax.model.layers import PRODUCT, States
@@ -45,7 +44,9 @@ class Experts(nnx.Module):
 
         @jax.checkpoint  # or the backward pass would keep a copy of the weights for each block
         def run(block: tuple[Int[Array, ""], Float[Array, "size width"]]) -> Float[Array, "size width"]:
-            (gate, up, down), x = (matrix[block[0]] for matrix in matrices), block[1]
+            # Without the barrier, XLA on a CPU widens all bfloat16 experts before the loop.
+            stacks, (expert, x) = jax.lax.optimization_barrier((matrices, block))
+            gate, up, down = (stack[expert] for stack in stacks)
             inner = jax.nn.silu(backend.linear(x, gate, self.dtype)) * backend.linear(x, up, self.dtype)
             return backend.linear(inner, down, self.dtype)
 
@@ -57,13 +58,19 @@ class Experts(nnx.Module):
 def _blocks(experts: Int[Array, " picks"], count: int) -> tuple[Int[Array, " picks"], Int[Array, " blocks"], int]:
     """Each pick's seat among all blocks' rows, each block's expert, and the rows in a block."""
     picks = len(experts)
-    size = buckets.bucket(picks // (2 * count))
+
+    def most(size: int) -> int:
+        """The blocks that the most uneven choice of experts needs."""
+        return (picks + min(count, picks) * (size - 1)) // size
+
+    # Small blocks read an expert's weights more often, and large ones hold more padding.
+    sizes = (2**power for power in range(picks.bit_length()))
+    size = min(sizes, key=lambda size: most(size) * (backend.current().step_overhead + size))
     is_for = experts[:, None] == np.arange(count)
     rank = jnp.sum((jnp.cumsum(is_for, axis=0) - 1) * is_for, axis=1)
     needed = -(-is_for.sum(0) // size)
     ends = jnp.cumsum(needed)
-    most = (picks + min(count, picks) * (size - 1)) // size
-    owners = jnp.minimum(jnp.sum(ends <= jnp.arange(most)[:, None], axis=1), count - 1)
+    owners = jnp.minimum(jnp.sum(ends <= jnp.arange(most(size))[:, None], axis=1), count - 1)
     return (ends - needed)[experts] * size + rank, owners, size
 
 
