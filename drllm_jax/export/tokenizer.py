@@ -21,7 +21,8 @@ def settings(source: Source, tokenizer: Tokenizer) -> dict[str, Any]:
     name = "tokenizer_config.json"
     found = source.read_json(name) if (source.folder / name).exists() else {}
     found.pop("processor_class", None)  # of a vision tower, which an export leaves out
-    found.setdefault("tokenizer_class", type(tokenizer.hf).__name__)
+    # The model type can overrule a declared class, and a routed export has a type of its own.
+    found["tokenizer_class"] = type(tokenizer.hf).__name__
     if found["tokenizer_class"] == "TokenizersBackend":  # a name that only transformers 5 knows
         found["tokenizer_class"] = "PreTrainedTokenizerFast"
     if tokenizer.hf.pad_token is None:  # as in Llama 3, where `padding=True` would raise

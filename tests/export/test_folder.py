@@ -38,7 +38,8 @@ def test_a_routed_export_holds_its_base_model(family, folders, tmp_path):
     source = Source(folders(family))
     export = write(tmp_path, exports.routed(source, POLICIES["gates"]))
     assert not export.config["architectures"]  # or `transformers serve` fails
-    assert Replicas(export, "float32").fingerprint == Replicas(source, "float32").fingerprint
+    ours, base = Replicas(export, "float32"), Replicas(source, "float32")
+    assert (ours.fingerprint, ours.tokenizer.identity) == (base.fingerprint, base.tokenizer.identity)
 
 
 @pytest.mark.parametrize("kind", ["routed", "routers", "unrolled"])
