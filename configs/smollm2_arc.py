@@ -9,4 +9,5 @@ def get_config() -> ConfigDict:
     config = default()
     config.data.tasks = "arc_easy"
     config.prompt.grader = "likelihood"
+    config.gates.epochs = 1.0
     return config

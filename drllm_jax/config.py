@@ -52,8 +52,8 @@ def default() -> ConfigDict:
                 "epochs": 2.0,
                 "min_steps": 60,
                 "max_steps": 400,
-                "learning_rate": 0.03,
-                "channel_rate": 0.02,
+                "learning_rate": 0.005,
+                "channel_rate": 0.015,
                 "repair_steps": 16,
             },
             "search": {

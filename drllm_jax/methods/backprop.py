@@ -21,6 +21,8 @@ from drllm_jax.model.attention import Context
 from drllm_jax.model.layers import PRODUCT, Layer, States
 
 Params = dict[str, Any]  # one layer's
+# Whole choices differ by tens of nats. Unsoftened, a few confident errors would make up the loss.
+_TEMPERATURE = 4.0
 
 
 class Passed(NamedTuple):
@@ -94,7 +96,8 @@ def reply_loss(logprobs: Float[Array, " reads"], reads: Reads) -> Float[Array, "
     """The gold reply's negative log-likelihood, or the cross-entropy among the choices' summed log-probabilities."""
     size = len(logprobs)
     sums = jax.ops.segment_sum(logprobs, reads.reply, size)
-    shifted = sums - jax.lax.stop_gradient(jax.ops.segment_max(sums, reads.lesson, size))[reads.lesson]
+    best = jax.lax.stop_gradient(jax.ops.segment_max(sums, reads.lesson, size))
+    shifted = (sums - best[reads.lesson]) / _TEMPERATURE
     among_choices = shifted - jnp.log(jax.ops.segment_sum(jnp.exp(shifted), reads.lesson, size)[reads.lesson])
     return -jnp.sum(reads.likelihood * sums + reads.ranking * among_choices)
 

@@ -25,8 +25,10 @@ from drllm_jax.store.checkpoints import Progress
 CHECKPOINT_SECONDS = 30.0
 _WARMUP, _DECAY_SHARE = 5, 0.4
 _OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(0.8, 0.99))
-# Training stops once this many checks in a row find a validation loss this far above the best.
-_CHECKS, _PATIENCE, _OVERFITTED = 8, 2, 1.1
+_CHECKS = 8
+# In nats above the least validation loss. The last check within the first is kept, as so small a lead is mostly
+# noise. Training stops once `_PATIENCE` checks in a row are beyond the second.
+_NOISE, _OVERFITTED, _PATIENCE = 0.02, 0.1, 2
 _FADE_STEPS = 5
 # After the first drop of a run, only this many of the cheapest layers are measured again.
 _SHORTLIST = 6
@@ -93,7 +95,7 @@ class Trainer:
     ) -> Trained:
         """Trains along `route`, from which it drops `drop` more layers over the first half of the steps.
 
-        The result is the check, at the final depth, with the least loss on `validation`.
+        The result is the last check, at the final depth, whose loss on `validation` is about the least.
         """
         flat = flatten(self.initial)
         fresh = _State(flat, _OPTIMISER.init(flat), flat, np.array(route, np.float32), np.zeros(len(route), np.float32))
@@ -101,7 +103,8 @@ class Trainer:
         drops = [steps * index // (2 * drop) for index in range(drop)]
         settled = drops[-1] + _FADE_STEPS if drops else 0
         steps = max(steps, settled + 1)
-        checks = {round(step) for step in np.linspace(steps, settled, min(_CHECKS, (steps - settled) // 8) + 1)}
+        count = min(_CHECKS, (steps - settled) // max(4 * len(validation) // batch_size, 8))  # a tenth of the time
+        checks = {round(step) for step in np.linspace(steps, settled, count + 1)}
         if self._adapter.penalty:  # an earlier check may owe its loss to work that the penalty has yet to remove
             checks = {steps}
         history, began = notes["history"], time.monotonic() - notes["seconds"]
@@ -170,7 +173,7 @@ class Trainer:
 
     def _check(self, state: _State, validation: Sequence[Lesson], step: int, notes: dict[str, Any]) -> _State:
         loss = float(self.measure(self.unflatten(state.params), state.strength, validation)[0][-1])
-        is_best = all(loss < entry["validation_loss"] for entry in notes["history"])
+        is_best = all(loss < entry["validation_loss"] + _NOISE for entry in notes["history"])
         recent, notes["losses"] = notes["losses"], []
         entry = {"step": step, "layers": int(np.sum(state.strength == 1)), "validation_loss": loss}
         notes["history"].append(entry | {"loss": float(np.mean(recent)) if recent else loss})
@@ -224,7 +227,7 @@ def _schedule(step: int, steps: int) -> float:
 
 def _has_overfitted(history: list[dict[str, Any]]) -> bool:
     losses = [entry["validation_loss"] for entry in history]
-    return len(losses) > _PATIENCE and min(losses[-_PATIENCE:]) > _OVERFITTED * min(losses)
+    return len(losses) > _PATIENCE and min(losses[-_PATIENCE:]) > min(losses) + _OVERFITTED
 
 
 def _steps(params: list[Params], strength: Sequence[float]) -> list[Step]:

@@ -34,7 +34,7 @@ def autograd(stock, scales, lessons):
                 for own, reply in zip(logits, replies, strict=True)
             ]
         )
-        total = total - (sums[0] if len(replies) == 1 else sums.log_softmax(0)[gold] + 0.02 * sums[gold])
+        total = total - (sums[0] if len(replies) == 1 else (sums / 4).log_softmax(0)[gold] + 0.02 * sums[gold])
     loss = total / sum(len(replies[0]) if len(replies) == 1 else 1 for _, replies, _ in lessons)
     return loss.item(), torch.autograd.grad(loss, scales)[0].numpy()
 
