@@ -18,7 +18,8 @@ class Drafter:
 
     def guess(self, count: int) -> list[tuple[int, float]]:
         """Up to `count` tokens, each with an estimate of the chance that it is right if those before it are."""
-        reply, guesses = self._reply, []
+        reply = self._reply
+        guesses: list[tuple[int, float]] = []
         while len(guesses) < count and (found := self._next(reply)):
             character, kind = found
             reply += character

@@ -33,7 +33,8 @@ class Padded:
         owners = buckets.padded(np.array([owner for owner, _ in self._row]), size)
         is_uniform = len({plan.gates_identity for plan in plans}) == 1
         output = engine.model(
-            *engine.put((tokens, mask)),
+            engine.put(tokens),
+            engine.put(mask),
             np.array([plan.route for plan in plans])[owners],
             gates=engine.scales(plans[0]) if is_uniform else np.stack([engine.scales(plans[one]) for one in owners]),
             prompt_lengths=np.array([len(request.prompt) for request in requests])[owners],

@@ -175,8 +175,8 @@ class Wave:
             self._keep_open(policy, rows, state)
 
     def _keep_open(self, policy: Policy, rows: np.ndarray, state: State) -> None:
-        if state.is_open.any():
-            self._undecided[policy] = (rows[state.is_open], _rows_of(state, state.is_open))
+        if (is_open := np.asarray(state.is_open)).any():
+            self._undecided[policy] = (rows[is_open], _rows_of(state, is_open))
 
     def _pooled(self, policy: Policy, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Pooled]]:
         """The prompts' current states, in batches of static shape, each with its padded indices into `rows`."""

@@ -29,7 +29,7 @@ class Table:
         taken = self.pinned.copy()
         if busy is not None:
             taken[busy] = True
-        if (missing := count - np.count_nonzero(~taken)) > 0:
+        if (missing := count - int(np.count_nonzero(~taken))) > 0:
             capacity = buckets.fine_bucket(len(taken) + missing)
             self.data = _grow(self.data, capacity)
             self.pinned, taken = buckets.padded(self.pinned, capacity), buckets.padded(taken, capacity)

@@ -23,20 +23,20 @@ class KV(NamedTuple):
 
 
 class Queries(NamedTuple):
-    index: Int[Array, "batch tokens"]
+    place: Int[Array, "batch tokens"]
     position: Int[Array, "batch tokens"]
 
 
 class Visibility(NamedTuple):
-    """A key is seen by the queries with `first <= index < end`. That describes rows, caches and trees alike."""
+    """A key is seen by the queries with `first <= place < end`. That describes rows, caches and trees alike."""
 
     first: Int[Array, "batch keys"]
     end: Int[Array, "batch keys"]
     position: Int[Array, "batch keys"]
 
     def mask(self, queries: Queries, window: int) -> Bool[Array, "batch tokens keys"]:
-        index, position = queries.index[:, :, None], queries.position[:, :, None]
-        seen = (self.first[:, None] <= index) & (index < self.end[:, None])
+        place, position = queries.place[:, :, None], queries.position[:, :, None]
+        seen = (self.first[:, None] <= place) & (place < self.end[:, None])
         return seen & (position - self.position[:, None] < window) if window else seen
 
 

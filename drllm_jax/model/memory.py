@@ -37,8 +37,9 @@ def active_parameters(module: Any) -> int:
 
 def memory_shapes(layer: Layer) -> Any:
     """What a layer remembers of one token."""
-    width, real = layer.mlp_norm.weight.shape[0], np.ones((1, 1), bool)
-    arguments = (np.ones((1, 1, width), np.float32), Rows(np.zeros((1, 1), np.int32), real, real), np.ones((2, width)))
+    width = layer.mlp_norm.weight.shape[0]
+    real: Any = np.ones((1, 1), bool)
+    arguments = (np.ones((1, 1, width), np.float32), Rows(real.astype(np.int32), real, real), np.ones((2, width)))
     return jax.eval_shape(type(layer).__call__, layer, *arguments)[1]
 
 

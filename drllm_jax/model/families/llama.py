@@ -144,8 +144,9 @@ class Llama:
 
     def rope_summary(self, index: int) -> list[str] | None:
         """Identifies a layer's RoPE in either spelling. It is rounded to be alike on all machines."""
-        rope = self.rope(index)
-        return rope and [f"{value:.2f}" for value in (sum(map(math.log, rope.frequencies)), rope.amplitude)]
+        if not (rope := self.rope(index)):
+            return None
+        return [f"{value:.2f}" for value in (sum(map(math.log, rope.frequencies)), rope.amplitude)]
 
     def _refuse_unsupported(self) -> None:
         config, (activation, names, _) = self.config, self.activation

@@ -14,7 +14,7 @@ class Qwen2(Llama):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
-    layer_kinds = ("full_attention", "sliding_attention")
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     refused = ()
 
     def default_kind(self, index: int) -> str:
