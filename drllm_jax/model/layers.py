@@ -73,7 +73,8 @@ class Attention(nnx.Module):
     ):
         """A token sees `window` tokens, itself included; 0 is all. `norms` act on each query and key."""
         self.qkv, self.out = qkv, out
-        self.q_norm, self.k_norm = (norms[0], norms[1]) if norms else (None, None)
+        self.q_norm: RMSNorm | None = norms[0] if norms else None
+        self.k_norm: RMSNorm | None = norms[1] if norms else None
         self.head_dim, self.scale, self.rope, self.window = head_dim, scale, rope, window
         self.dtype, self.mesh = dtype, mesh
 

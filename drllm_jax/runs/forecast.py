@@ -58,13 +58,13 @@ class Forecast:
         self._config, self._replicas, self._load = config, replicas, workload
         mesh = sharding.replica_meshes(jax.process_count(), 1)[0]
         self._model = convert.abstract(replicas.spec, replicas.dtype, mesh)
-        self._footprint, self._layers = memory.Footprint.of(self._model), replicas.spec.num_layers
+        self._layers = replicas.spec.num_layers
         self._methods = configuration.methods(config)
 
     def memory(self) -> str:
         layout, gib = self._replicas.layout, 2**30
         working = backend.working_bytes(layout.weight_bytes)
-        cached = working * layout.model // max(self._footprint.cache * self._layers, 1)
+        cached = working * layout.model // max(sum(one.cache for one in memory.Footprint.by_layer(self._model)), 1)
         return (
             f"{layout.weight_bytes / gib:.2f} GiB of weights and up to {working / gib:.2f} GiB for states and caches "
             f"({cached} cached tokens), of {layout.device_bytes / gib:.1f} GiB on each device"
