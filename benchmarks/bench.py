@@ -14,6 +14,7 @@ from benchmarks.stock import Stock
 from drllm_jax import RoutedLM
 
 Result = TypeVar("Result")
+_NOTABLE = 0.03  # a share of the time
 
 
 class Timed(NamedTuple, Generic[Result]):
@@ -35,6 +36,12 @@ def timed(work: Callable[[], Result]) -> Timed[Result]:
     seconds = time.perf_counter() - start
     jax.monitoring.unregister_event_duration_listener(listen)
     return Timed(result, seconds, sum(compiling))
+
+
+def compiled(work: Callable[[], Result]) -> Timed[Result]:
+    """For short work: a second try if the first had to compile."""
+    first = timed(work)
+    return timed(work) if first.compiling > _NOTABLE * first.seconds else first
 
 
 @dataclasses.dataclass
@@ -63,13 +70,16 @@ class Bench:
     simulations: int
 
     def faster(self, probe: Callable[[Stock], object]) -> Stock | None:
-        """The type in which PyTorch does `probe`, a small piece of the work to come, sooner at its second try."""
+        """The type in which PyTorch does `probe`, a small piece of the work to come, sooner once warm."""
 
         def seconds(stock: Stock) -> float:
             probe(stock)
             return timed(functools.partial(probe, stock)).seconds
 
-        return min(self.stocks, key=seconds, default=None)
+        times = {stock: seconds(stock) for stock in self.stocks} if len(self.stocks) > 1 else {}
+        if times:
+            self.table.add("  probe", ", ".join(f"{stock.dtype} {taken:.2f} s" for stock, taken in times.items()))
+        return min(self.stocks, key=lambda stock: times.get(stock, 0), default=None)
 
     def compare(
         self, title: str, unit: str, count: int, ours: Timed[Any], stock: Stock | None, rate: Callable[[Stock], float]
@@ -82,7 +92,7 @@ class Bench:
             theirs = rate(stock)
             text += f", PyTorch {theirs:.4g} in {stock.dtype}: {own / theirs:.2f}x"
             figures |= {"pytorch": theirs, "pytorch_dtype": stock.dtype, "ratio": own / theirs}
-        if (share := ours.compiling / ours.seconds) > 0.03:
+        if (share := ours.compiling / ours.seconds) > _NOTABLE:
             text += f" ({share:.0%} of our time was compiling)"
         self.table.add(title, text, **figures, seconds=ours.seconds, compiling=ours.compiling)
 

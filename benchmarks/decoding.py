@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.bench import Bench, timed
+from benchmarks.bench import Bench, compiled, timed
 from benchmarks.stock import Stock
 from drllm_jax import routes
 from drllm_jax.engine import drafts, generation
@@ -58,24 +58,20 @@ def _replies(bench: Bench, batches: list[list[Tokens]]) -> None:
         with without_drafts():
             return sum(decode(batch, shallow) for batch in batches[:1])
 
-    stock = bench.faster(lambda stock: stock.generate([prompt[-8:] for prompt in batches[0]], 4, eos_token_id=None))
+    stock = bench.faster(lambda stock: stock.generate([prompt[-8:] for prompt in batches[0]], 8, eos_token_id=None))
     with without_drafts() if bench.is_random else contextlib.nullcontext():
         for name, work in ((title, natural), (f"{title}, {sum(shallow.route)} layers, no drafts", plain)):
-            ours = timed(work)
-            if ours.compiling > 0.03 * ours.seconds:
-                ours = timed(work)
+            ours = compiled(work)
             bench.compare(name, "tokens", ours.result, ours, stock, theirs)
 
 
 def long_prompt(bench: Bench) -> None:
     text = " ".join(example.question for example in inputs.examples("arc", bench.data)[:400])
-    tokens = bench.lm.tokenizer.encode(text)
-    prompt = tokens[:_PROMPT]
-    bench.lm.generate([tokens[_PROMPT : 2 * _PROMPT]], 1)
+    prompt = bench.lm.tokenizer.encode(text)[:_PROMPT]
 
     def theirs(stock: Stock) -> float:
         return _PROMPT / min(timed(lambda: stock.generate([prompt], 1)).seconds for _ in range(2))
 
-    ours = timed(lambda: bench.lm.generate([prompt], 1))
+    ours = min((timed(lambda: bench.lm.generate([prompt], 1)) for _ in range(2)), key=lambda one: one.seconds)
     stock = bench.faster(lambda stock: stock.generate([prompt[:256]], 1))
     bench.compare(f"a prompt of {_PROMPT:,} tokens", "tokens", _PROMPT, ours, stock, theirs)

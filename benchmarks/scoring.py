@@ -8,8 +8,8 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from benchmarks import inputs
-from benchmarks.bench import Bench, timed
-from benchmarks.stock import DEVICE, Stock, padded
+from benchmarks.bench import Bench, compiled, timed
+from benchmarks.stock import DEVICE, Stock, logprobs, padded
 from drllm_jax import RoutedLM
 from drllm_jax.harness import HarnessLM
 from drllm_jax.tasks import prompts
@@ -17,15 +17,14 @@ from drllm_jax.tasks.prompts import Question
 from drllm_jax.tasks.task import Example, Style
 
 _HARNESS_BATCHES = (16, 64) if DEVICE == "cpu" else (64, 256)
-_SAMPLE = 6
+_SAMPLE = 4
 
 
 def classify(bench: Bench) -> None:
-    (texts, labels), count = inputs.labelled(bench.data), 64 * bench.scale
+    (texts, labels), count = inputs.labelled(bench.data), 16 * bench.scale
     style = Style("Message: {question}\nIntent:", None, labels=labels)
     lm = RoutedLM(bench.lm.replicas, prompts={"intents": style.to_json()})
-    lm.classify(texts[-count:])
-    ours = timed(lambda: lm.classify(texts[:count]))
+    ours = compiled(lambda: lm.classify(texts[:count]))
     order = sorted(range(count), key=lambda row: len(texts[row]))
     sample = order[count // (2 * _SAMPLE) :: count // _SAMPLE][:_SAMPLE]
     asked = [prompts.ask("", Example("", texts[row], ""), style, lm.tokenizer) for row in sample]
@@ -37,8 +36,15 @@ def classify(bench: Bench) -> None:
         )
         return len(asked) / found.seconds
 
+    def by_rows(stock: Stock) -> float:
+        batches = [[(question.prompt, label) for label in question.continuations] for question in asked[1:3]]
+        return (
+            len(batches) / timed(lambda: [logprobs(stock.unrolled(), one).argmax().item() for one in batches]).seconds
+        )
+
     stock = bench.faster(lambda stock: _likeliest(stock, asked[0], 16))
-    bench.compare(f"classify, {len(labels)} labels", "texts", count, ours, stock, theirs)
+    for way, rate in (("a row for each label", by_rows), ("a hand-made tree mask", theirs)):
+        bench.compare(f"classify, {len(labels)} labels: {way}", "texts", count, ours, stock, rate)
 
 
 @torch.inference_mode()
@@ -57,15 +63,14 @@ def _likeliest(stock: Stock, question: Question, count: int) -> int:
 
 
 def harness(bench: Bench) -> None:
-    def requests(examples: list[Example]) -> list[Any]:
-        pairs = [(f"Question: {one.question}\nAnswer:", f" {choice}") for one in examples for choice in one.choices]
-        return [types.SimpleNamespace(args=pair) for pair in pairs]
-
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    examples, count, model = inputs.examples("arc", bench.data), 32 * bench.scale, HarnessLM(pretrained=bench.lm)
-    asked = requests(examples[:count])
-    model.loglikelihood(requests(examples[-count:]))
-    ours = timed(lambda: model.loglikelihood(asked))
+    model = HarnessLM(pretrained=bench.lm)
+    asked: list[Any] = [
+        types.SimpleNamespace(args=(f"Question: {example.question}\nAnswer:", f" {choice}"))
+        for example in inputs.examples("arc", bench.data)[: 32 * bench.scale]
+        for choice in example.choices
+    ]
+    ours = compiled(lambda: model.loglikelihood(asked))
 
     def answer(stock: Stock, some: list[Any], size: int) -> Any:
         hf = HFLM(stock.unrolled(), tokenizer=bench.lm.tokenizer.hf, batch_size=size)
