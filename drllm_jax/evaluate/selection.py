@@ -51,7 +51,9 @@ def choose(
     """
     spec, questions = store.replicas.spec, metrics.distinct(questions)
     dense = routes.dense(spec.num_layers)
-    found = trials.run(store, questions, {"dense": Plan(dense), **candidates}, title="validate")
+    # Asking for the label alone spares scoring the unlikely ones.
+    has_labels = any(question.style.kind == "labels" for question in questions)
+    found = trials.run(store, questions, {"dense": Plan(dense), **candidates}, title="validate", outputs=has_labels)
     tried = {
         name: _trial(policy, questions, found["dense"], found[name], held_out.get(name))
         for name, policy in candidates.items()
