@@ -80,7 +80,7 @@ def test_random_answers_ship_dense(model, tmp_path):
 def test_a_budget_drops_layers_and_is_compared_with_trained_baselines(model, file, workdir):
     pipeline.execute(settings(model, file, routing__budget=0.75, eval__baselines="lora"), str(workdir))
     found, selection = results(workdir), Selection.read(Folder(workdir))
-    assert set(selection.checkpoints) == {"routed", "gates", "gates_3", "gates_2"}
+    assert set(selection.checkpoints) == {"routed", "gates", "gates_3", "gates_2", "by_difficulty"}
     assert found["routed"]["layer_share"] < 0.77 and found["routed"]["accuracy"] > 0.8
     assert found["lora"]["accuracy"] > 0.8 and found["shortgpt_lora"]["compute_share"] == 0.75
     deeper, shallower = (

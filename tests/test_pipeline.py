@@ -153,5 +153,3 @@ def test_generated_answers_through_the_command_line(model, tmp_path, monkeypatch
     assert "&lt;script&gt;" in text and not any(tag == "script" for tag, _ in tags)
     assert [attributes["src"][:5] for tag, attributes in tags if tag == "img"] == ["data:"] * 2
     assert "| routed (shipped)" in capsys.readouterr().out
-
-

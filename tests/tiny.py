@@ -220,6 +220,14 @@ def random_gates(routes=((1, 0, 2, 1),), *, seed=0, limit=np.inf, width=WIDTH):
     return Policy(gates=Gates(scales, np.array(routes, np.float32), np.full((count, ENDING), -1, np.float32), domain))
 
 
+def random_depths(routes):
+    """One template, whose prompts each prefer one of the routes."""
+    one, several = random_gates(routes[:1]).gates, random_gates(routes).gates
+    preference = np.random.default_rng(0).normal(size=(1, len(routes), WIDTH + 1)).astype(np.float32)
+    preference[..., -1] *= 0.01
+    return Policy(gates=Gates(several.scales, several.routes, one.endings, one.domain, preference))
+
+
 def random_routers(seed=0, **settings):
     """A policy of the paper's routers, whose routes differ from prompt to prompt."""
     rng = np.random.default_rng(seed)

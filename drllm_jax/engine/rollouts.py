@@ -38,7 +38,7 @@ class Rollout(NamedTuple):
         return self.verdict == Verdict.CORRECT
 
     @property
-    def worth(self) -> float:
+    def soft_reward(self) -> float:
         """The root of the gold answer's probability, since a near miss says more about a route than a 0.
 
         The gold reply is only one way to be right, so the verdict has the last word: a right reply counts as at
@@ -141,18 +141,20 @@ def _planned(engine: Engine, pairs: Sequence[Pair]) -> list[Pair]:
     methods: dict[Question, set[Plan | Policy]] = {}
     for question, method in pairs:
         methods.setdefault(question, set()).add(method)
-    contested = [
+    contested: list[Pair] = [
         (question, method)
         for question, method in dict.fromkeys(pairs)
         if isinstance(method, Policy) and question.style.grader and len(methods[question]) > 1
     ]
-    plans = dict(zip(contested, prefill.decide(engine, list(map(request, contested))), strict=True))
+    plans: dict[Pair, Plan | Policy] = dict(
+        zip(contested, prefill.decide(engine, list(map(request, contested))), strict=True)
+    )
     return [(pair[0], plans.get(pair, pair[1])) for pair in pairs]
 
 
 def _rollout(plan: Plan, verdict: Verdict, scores: Sequence[scoring.Score]) -> Rollout:
-    gold = (scores[0].logprob, scores[0].margin) if scores else (None, None)
-    return Rollout(plan.route, verdict, *gold, gates=plan.gates_identity)
+    logprob, margin = (scores[0].logprob, scores[0].margin) if scores else (None, None)
+    return Rollout(plan.route, verdict, logprob, margin, gates=plan.gates_identity)
 
 
 def _right_options(question: Question) -> list[int]:

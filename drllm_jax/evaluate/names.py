@@ -1,8 +1,9 @@
 """What each method is called, wherever a person reads of it."""
 
-CEILING = "search_ceiling"
+CEILING, BY_DIFFICULTY = "search_ceiling", "by_difficulty"
 _TITLES = {
     "routed": "routed (shipped)",
+    BY_DIFFICULTY: "depth by difficulty",
     "paper": "paper's routers",
     "value": "value routers",
     "fixed": "fixed route",
@@ -17,7 +18,12 @@ _TITLES = {
     "flexidepth": "FlexiDepth",
     CEILING: "search (ceiling*)",
 }
-_ARTICLES = {"dense": "the dense model", "paper": "the paper's routers", "fixed": "a fixed route"}
+_ARTICLES = {
+    BY_DIFFICULTY: "gates with depth by difficulty",
+    "dense": "the dense model",
+    "paper": "the paper's routers",
+    "fixed": "a fixed route",
+}
 
 
 def rung(name: str) -> int | None:

@@ -47,8 +47,9 @@ def _policy(shipped: Plans) -> Figure:
     figure = _figure(0.7 + 2.3 * len(by_task))
     panels = figure.subplots(len(by_task), squeeze=False)[:, 0]
     for axes, (task, plans) in zip(panels, by_task.items(), strict=True):
-        if gated := collections.Counter(plan for plan in plans if plan.gates_identity).most_common(1):
-            _gates(axes, gated[0][0])
+        gated = collections.Counter(plan for plan in plans if plan.gates_identity)
+        if len({sum(plan.route) for plan in gated}) == 1:
+            _gates(axes, gated.most_common(1)[0][0])
         else:
             _edits(axes, np.array([plan.route for plan in plans]))
         axes.set(xlabel="Layer", xlim=(-0.5, len(plans[0].route) - 0.5), title=task if len(by_task) > 1 else "")

@@ -61,6 +61,12 @@ def choose(
     if ship == "auto":
         unit = "% of dense's perplexity" if metrics.is_text(questions) else " points of dense"
         name, why = rule(tried, len(dense), budget=budget, tolerance=tolerance, unit=unit)
+        if name == names.BY_DIFFICULTY:
+            # One depth batches better and folds into a stock model, so it gives way only to a clear lead.
+            rest = {other: trial for other, trial in tried.items() if other != name}
+            plain = rule(rest, len(dense), budget=budget)
+            if not metrics.paired(questions, found[plain[0]], found[name]).shows_gain():
+                name, why = plain[0], f"{plain[1]}, but for depth by difficulty, which does not clearly lead it"
     else:
         name, why = ship, "routing.ship asks for it"
     reason = f"Ships {names.phrase(name)}: {why}."
@@ -106,8 +112,8 @@ def rule(
 
 
 def depth(policy: Policy, mean_layers: float) -> float:
-    """The layers that a policy gives a prompt of its task. Only routers need measuring for that."""
-    if policy.gates:
+    """The layers that a policy gives a prompt of its task. It is measured where it differs between prompts."""
+    if policy.gates and policy.gates.preference is None:
         return float(policy.gates.routes.sum(axis=1).max())
     return sum(plan.route) if (plan := policy.only_plan) else mean_layers
 

@@ -85,7 +85,7 @@ def ceiling(findings: Findings, task: str | None) -> Figures:
     """CoLa's figure (Li et al. 2025): a question counts as right if any searched route got it right."""
     questions = metrics.distinct([question for question in findings.questions if task in (None, question.task)])
     rows = {question: row for row, question in enumerate(findings.questions)}
-    dense, verdicts = routes.dense(len(findings.menu[0])), (Verdict.WRONG, Verdict.CORRECT)
+    dense, verdicts = routes.dense(len(findings.searched_routes[0])), (Verdict.WRONG, Verdict.CORRECT)
     before = [Rollout(dense, verdicts[int(findings.correct[rows[question], 0])]) for question in questions]
     after = [Rollout(label or dense, verdicts[bool(label)]) for label in (findings.labels[rows[q]] for q in questions)]
     unknown = dict.fromkeys(("format_fixes", *(kind.value for kind in metrics.UNREADABLE)))  # the search keeps no text

@@ -30,7 +30,7 @@ class {model}(RoutedCausalLM, transformers.{stock}):
 # `pipeline` in transformers 4 samples whatever the generation config says, unless it finds this.
 _GREEDY_PIPELINE = {"task_specific_params": {"text-generation": {"do_sample": False}}}
 # What `config.json` says of a policy's shape, beside its settings.
-_SHAPE = ("layers", "sizes", "has_domain", "profiles", "ending")
+_SHAPE = ("layers", "sizes", "has_domain", "profiles", "ending", "depths")
 
 
 def routed(source: Source, policy: Policy) -> Files:
@@ -111,6 +111,8 @@ def _section(policy: Policy) -> dict[str, Any]:
     shape: dict[str, Any] = {"layers": policy.num_layers}
     if policy.gates:
         shape["profiles"], shape["ending"] = policy.gates.endings.shape
+        if policy.gates.preference is not None:
+            shape["depths"] = policy.gates.preference.shape[1]
     if policy.routers:
         mlp = policy.routers.mlp
         shape["sizes"] = [mlp[0].weight.shape[2], *(linear.weight.shape[1] for linear in mlp)]

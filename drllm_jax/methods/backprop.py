@@ -47,7 +47,7 @@ class Adapter:
 class Step(NamedTuple):
     """One layer that runs."""
 
-    index: int
+    layer: int
     own: Params
     strength: np.float32  # below 1, the layer is fading out
 
@@ -68,7 +68,7 @@ def gradients(
     pressure = _penalty_gradient(used, batch.real, weight, adapter) if adapter.penalty else [unused] * len(steps)
     found = []
     for step in reversed(steps):
-        own, dx = backward(engine.layers[step.index], tapes.pop(), (dx, pressure.pop(), unused))
+        own, dx = backward(engine.layers[step.layer], tapes.pop(), (dx, pressure.pop(), unused))
         found.append(own)
     return loss, found[::-1]
 
@@ -80,13 +80,13 @@ def losses(
     batch = engine.put(batch)
 
     def run(step: Step, x: States) -> tuple[States, Array, Array]:
-        return _jitted_apply(engine.layers[step.index], step.own, step.strength, x, batch.context, adapter)
+        return _jitted_apply(engine.layers[step.layer], step.own, step.strength, x, batch.context, adapter)
 
     x, found, work = embed(engine.vocabulary, batch.tokens), {}, []
     for position, step in enumerate(steps):
-        if step.index in without:
+        if step.layer in without:
             y = functools.reduce(lambda y, later: run(later, y)[0], steps[position + 1 :], x)
-            found[step.index] = _head_loss(engine.vocabulary, y, batch.reads)
+            found[step.layer] = _head_loss(engine.vocabulary, y, batch.reads)
         x, _, share = run(step, x)
         work.append(share)
     return [*(found[index] for index in without), _head_loss(engine.vocabulary, x, batch.reads)], work

@@ -122,7 +122,8 @@ def _as_rows(lessons: Sequence[Lesson]) -> tuple[Any, Any, Any, list[np.ndarray]
     positions = np.tile(np.arange(width, dtype=np.int32), (count, 1))
     lengths = buckets.padded(np.array([len(lesson.prompt) for lesson in lessons for _ in lesson.replies]), count)
     paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
-    return tokens, real, Rows(positions, real, positions < lengths[:, None]), paths
+    parts: Any = positions, real, positions < lengths[:, None]
+    return tokens, real, Rows(*parts), paths
 
 
 def _grow(tree: dict[tuple[int, int], int], lesson: Lesson) -> None:

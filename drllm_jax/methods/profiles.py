@@ -43,12 +43,15 @@ def ending(questions: Sequence[Question], tokenizer: Tokenizer) -> np.ndarray:
 
 def measure(engine: Engine, questions: Sequence[Question]) -> Domain:
     """Of the prompts' mean embeddings. Passages of plain text have no prompt to judge, so all fit."""
-    sample = sorted(question.prompt for question in questions[:_SAMPLE])
     if not questions[0].example.question:
         return Domain(np.zeros(engine.width), np.ones(engine.width), [np.inf])
-    means = []
-    for indices, count, width in buckets.by_length(list(map(len, sample)), 8 * backend.current().tile):
-        tokens, real = buckets.padded_rows([sample[index] for index in indices], count, width)
+    return domain.measure(mean_embeddings(engine, questions[:_SAMPLE]))
+
+
+def mean_embeddings(engine: Engine, questions: Sequence[Question]) -> np.ndarray:
+    means, lengths = np.zeros((len(questions), engine.width), np.float32), [len(one.prompt) for one in questions]
+    for indices, count, width in buckets.by_length(lengths, 8 * backend.current().tile):
+        tokens, real = buckets.padded_rows([questions[index].prompt for index in indices], count, width)
         pooled = pool(embed(engine.vocabulary, tokens), tokens, np.tile(np.arange(width), (count, 1)), real, 1)
-        means.append(np.asarray(pooled.summary)[: len(indices), engine.width :])
-    return domain.measure(np.concatenate(means))
+        means[indices] = np.asarray(pooled.summary)[: len(indices), engine.width :]
+    return means

@@ -99,18 +99,20 @@ class _Distinct:
             labels=[findings.labels[row] for row in rows],
             screened=findings.screened[rows],
             correct=findings.correct[rows],
-            worth=findings.worth[rows],
+            rewards=findings.rewards[rows],
         )
 
     @functools.cached_property
     def key(self) -> str:
         findings, code = self.findings, code_digest(sys.modules[__name__], basis, features, fixed, labels, value)
-        outcomes = checksum(findings.worth.tobytes() + findings.screened.tobytes())
-        return digest(code, list(map(describe, findings.questions)), findings.menu, outcomes)
+        outcomes = checksum(findings.rewards.tobytes() + findings.screened.tobytes())
+        return digest(code, list(map(describe, findings.questions)), findings.searched_routes, outcomes)
 
     @functools.cached_property
     def summaries(self) -> features.Features:
-        return features.load(self.store, dict.fromkeys(self.findings.questions, self.findings.menu[0]), windows=None)
+        return features.load(
+            self.store, dict.fromkeys(self.findings.questions, self.findings.searched_routes[0]), windows=None
+        )
 
     @functools.cached_property
     def domain(self) -> Domain:
@@ -144,7 +146,7 @@ class _Distinct:
     def _gain(self, chosen: dict[int, Route]) -> Paired:
         """Only routes that the search did not try are run."""
         findings, rows = self.findings, np.array(list(chosen))
-        columns = {route: column for column, route in enumerate(findings.menu)}
+        columns = {route: column for column, route in enumerate(findings.searched_routes)}
         after = findings.correct[rows, [columns[route] for route in chosen.values()]]
         untried = {findings.questions[row]: Plan(chosen[row]) for row in rows[np.isnan(after)]}
         rollouts = trials.run(self.store, list(untried), {"chosen": untried}, title="held-out routes")["chosen"]

@@ -153,7 +153,7 @@ class Trainer:
 
         def run(engine: Engine, batch: Batch, weight: int) -> np.ndarray:
             loss, found = jax.device_get(backprop.gradients(engine, self._adapter, steps, batch, weight))
-            by_layer = {step.index: own for step, own in zip(steps, found, strict=True)}
+            by_layer = {step.layer: own for step, own in zip(steps, found, strict=True)}
             every = [
                 by_layer[index] if index in by_layer else jax.tree.map(np.zeros_like, own)
                 for index, own in enumerate(params)

@@ -19,7 +19,7 @@ from drllm_jax.routing.routers import FORBIDDEN, Routers
 from drllm_jax.search.labels import Findings
 
 _RIDGES = np.geomspace(0.3, 3000, 9, dtype=np.float32)
-# The gain, in `Rollout.worth`, that an edit must promise. It keeps routers from acting on noise.
+# The gain, in `Rollout.soft_reward`, that an edit must promise. It keeps routers from acting on noise.
 THRESHOLD = 0.01
 
 
@@ -56,11 +56,11 @@ class Head(NamedTuple):
 class ValueModel:
     def __init__(self, findings: Findings, summaries: Features | np.ndarray):
         """`summaries` is [questions, layers, 2 * width], along the dense route."""
-        self._layers, self._gains = len(findings.menu[0]), findings.gains
+        self._layers, self._gains = len(findings.searched_routes[0]), findings.gains
         self._edits: dict[int, dict[int, int]] = {}  # layer, count: column
         for column in findings.well_tried:
-            if len(layers := routes.edits(findings.menu[column])) == 1:
-                self._edits.setdefault(layers[0], {})[findings.menu[column][layers[0]]] = column
+            if len(layers := routes.edits(findings.searched_routes[column])) == 1:
+                self._edits.setdefault(layers[0], {})[findings.searched_routes[column][layers[0]]] = column
         self._basis = functools.cache(lambda layer: basis.build(summaries[:, layer]))
         self._ridge = functools.lru_cache(maxsize=2)(self._make_ridge)
 

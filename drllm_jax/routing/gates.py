@@ -18,7 +18,7 @@ BASE = -1  # the profile of a prompt that falls back
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gates:
-    """A profile is the route and the gates for the prompts of one template.
+    """A profile is a route with its gates. Each template has one, or one for each of several depths.
 
     Gates act from the first layer on, so a prompt's profile is settled at the embeddings. Every array is
     float32, so that `jax.grad` accepts a model that holds them.
@@ -26,9 +26,11 @@ class Gates:
 
     scales: Any  # [profiles, layers, 2, width]
     routes: Any  # [profiles, layers]
-    endings: Any  # [profiles, ENDING]: the template's last tokens, last first; -1 matches any
-    domain: Domain  # of each profile's mean embeddings
-    # Without it, a prompt that fits no profile gets the nearest.
+    endings: Any  # [templates, ENDING]: the template's last tokens, last first; -1 matches any
+    domain: Domain  # of each template's mean embeddings
+    # [templates, depths, width + 1]: each depth's merit, as an affine function of the mean embedding
+    preference: Any = None
+    # Without it, a prompt that fits no template gets the nearest.
     fallback: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @classmethod
@@ -36,17 +38,22 @@ class Gates:
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def profile(self, embedded: Pooled) -> Int[Array, " rows"]:
-        """Among the profiles whose template the prompt ends in, the nearest that it is within the limit of."""
+        """That of the nearest template which the prompt ends in and is within the limit of."""
         ends_alike = jnp.all((self.endings < 0) | (self.endings == embedded.ending[:, None]), axis=-1)
         distance = self.domain.distance(embedded.mean[:, None])
         fits = ends_alike & (distance <= self.domain.limit[:, 0])
         rank = 2 * fits + ends_alike
         nearest = jnp.argmin(jnp.where(rank == rank.max(-1, keepdims=True), distance, jnp.inf), axis=-1)
+        if self.preference is not None:
+            own = self.preference[nearest]
+            merit = jnp.sum(own[..., :-1] * embedded.mean[:, None], axis=-1) + own[..., -1]
+            nearest = nearest * own.shape[1] + jnp.argmax(merit, axis=-1)
         return jnp.where(fits.any(-1) | (not self.fallback), nearest, BASE)
 
     def arrays(self) -> dict[str, Any]:
         domain = {f"domain.{key}": array for key, array in self.domain._asdict().items()}
-        return {"scales": self.scales, "routes": self.routes, "endings": self.endings} | domain
+        preference = {} if self.preference is None else {"preference": self.preference}
+        return {"scales": self.scales, "routes": self.routes, "endings": self.endings} | domain | preference
 
     def settings(self) -> dict[str, Any]:
         return {"fallback": self.fallback}
@@ -54,4 +61,4 @@ class Gates:
     @classmethod
     def restore(cls, arrays: dict[str, np.ndarray], settings: dict[str, Any]) -> Self:
         domain = Domain(*(arrays[f"domain.{key}"] for key in Domain._fields))
-        return cls(arrays["scales"], arrays["routes"], arrays["endings"], domain, **settings)
+        return cls(arrays["scales"], arrays["routes"], arrays["endings"], domain, arrays.get("preference"), **settings)

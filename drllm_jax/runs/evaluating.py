@@ -65,7 +65,7 @@ def evaluate(run: Run) -> None:
     summary = _summary(run, chosen.shipped, policy, results, pooled, outcomes, timing) | {
         "budget_sweep": sweep,
         "paper": fitted["paper"].notes if "paper" in fitted else None,
-        "gates": fitted["routed" if names.rung(chosen.shipped) else "gates"].notes if "gates" in fitted else None,
+        "gates": fitted["routed" if policy.gates else "gates"].notes if "gates" in fitted else None,
     }
     images = plots.draw(summary, routed)
     snippet = snippets.snippet(str(run.workdir / "export"), run.config.export.format, chosen.prompts)

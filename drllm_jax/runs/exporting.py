@@ -75,7 +75,7 @@ def _stock_plan(run: Run, chosen: Selection, policy: Policy) -> Plan:
     if plan := policy.only_plan:
         return plan
     if policy.gates:
-        raise InputError("each of this run's tasks has its own gates, and a stock model holds one set; run one task")
+        raise InputError("this run's gates depend on the prompt; rerun its train stage with export.format=unrolled")
     fixed = chosen.load(run.workdir, "fixed").policy.only_plan if "fixed" in chosen.checkpoints else None
     example = routes.to_digits(fixed.route if fixed else routes.dense(policy.num_layers))
     raise InputError(f"this run ships routers, not one route; name one, such as export.route={example}")

@@ -3,8 +3,8 @@
 import dataclasses
 
 from drllm_jax import config as configuration
-from drllm_jax.evaluate import selection, terminal
-from drllm_jax.methods import gates, pruning, searched
+from drllm_jax.evaluate import metrics, names, selection, terminal
+from drllm_jax.methods import difficulty, gates, pruning, searched
 from drllm_jax.methods.searched import Searched
 from drllm_jax.methods.trainer import Recipe
 from drllm_jax.routing.policy import Policy
@@ -23,7 +23,8 @@ def train(run: Run) -> None:
 
 def _fit_and_select(run: Run) -> None:
     routing, found = run.config.routing, _from_search(run)
-    fitted = _gates(run) | {name: one.fitted for name, one in found.items()}
+    fitted = _gates(run)
+    fitted |= _by_difficulty(run, list(fitted.values())) | {name: one.fitted for name, one in found.items()}
     # Shallower gates compete only where cost is asked for. Elsewhere they would just weaken the others' evidence.
     wants_cheaper = routing.budget is not None or routing.tolerance is not None
     candidates = {name: one.policy for name, one in fitted.items() if wants_cheaper or name in configuration.METHODS}
@@ -53,6 +54,20 @@ def _gates(run: Run) -> dict[str, Fitted]:
     recipe, foldable = Recipe(**config.gates.to_dict()), config.export.format == "unrolled"
     rungs = gates.fit(run.store("routers"), run.train, run.tuning, depths, recipe, seed=config.seed, foldable=foldable)
     return {"gates" if depth == layers else f"gates_{depth}": rung for depth, rung in zip(depths, rungs, strict=True)}
+
+
+def _by_difficulty(run: Run, rungs: list[Fitted]) -> dict[str, Fitted]:
+    """It needs a budget with depths on both sides of it, and a prompt to judge."""
+    config, layers = run.config, run.replicas.spec.num_layers
+    budget, depths = config.routing.budget or 1, configuration.depths(config, layers)
+    if not depths[-1] < configuration.depth_within(budget, layers) < layers:
+        return {}
+    if config.export.format == "unrolled" or metrics.is_text(run.train):
+        return {}
+    parts = [rung.policy.gates for rung in rungs if rung.policy.gates]
+    policy = difficulty.fit(run.store("routers"), run.train, parts, budget * layers)
+    notes = rungs[-1].notes | {"trained": sum(rung.notes["trained"] for rung in rungs)}
+    return {names.BY_DIFFICULTY: Fitted(policy, notes)}
 
 
 def _from_search(run: Run) -> dict[str, Searched]:

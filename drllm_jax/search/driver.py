@@ -60,11 +60,11 @@ def _focused(store: Store, questions: Sequence[Question], screening: sweep.Scree
     files, start = [], 0
     for end, keep in screening.rounds:
         if start < len(questions):
-            new = _sweep(store, questions[start:end], screening.menu, screened=True)
+            new = _sweep(store, questions[start:end], screening.next_routes, screened=True)
             screening.narrow((list(map(Rollout.from_json, row["rollouts"])) for row in _rows(store, new)), keep)
             files += new
             start = end
-    return files + _sweep(store, questions[start:], screening.menu, screened=False)
+    return files + _sweep(store, questions[start:], screening.next_routes, screened=False)
 
 
 def _stored(

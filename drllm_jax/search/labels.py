@@ -44,9 +44,9 @@ class Findings:
     questions: Sequence[Question]
     labels: list[Route | None]  # each question's `best_route`
     screened: np.ndarray  # these questions, or their twins, helped to choose the routes, so are no evidence for them
-    menu: list[Route]  # of the columns
+    searched_routes: list[Route]  # of the columns
     correct: np.ndarray  # NaN where a route was not run
-    worth: np.ndarray  # likewise; `Rollout.worth`
+    rewards: np.ndarray  # likewise; `Rollout.soft_reward`
     rollouts: int
 
     @classmethod
@@ -57,9 +57,9 @@ class Findings:
         start = routes.dense(len(next(iter(counts))))
         singles = [start, *routes.one_edit_routes(len(start))]
         common = [routes.parse(digits) for digits, count in counts.items() if count >= max(len(questions) / 2, 8)]
-        menu = list(dict.fromkeys(singles + sorted(common)))
-        columns = {routes.to_digits(route): column for column, route in enumerate(menu)}
-        correct, worth = np.full((2, len(questions), len(menu)), np.nan, np.float32)
+        searched_routes = list(dict.fromkeys(singles + sorted(common)))
+        columns = {routes.to_digits(route): column for column, route in enumerate(searched_routes)}
+        correct, rewards = np.full((2, len(questions), len(searched_routes)), np.nan, np.float32)
         screened = np.zeros(len(questions), bool)
         labels: list[Route | None] = [None] * len(questions)
         index = {question.id: row for row, question in enumerate(questions)}
@@ -70,21 +70,21 @@ class Findings:
             for item in found["rollouts"]:
                 if (column := columns.get(item["route"])) is not None:
                     rollout = Rollout.from_json(item)
-                    correct[row, column], worth[row, column] = rollout.correct, rollout.worth
+                    correct[row, column], rewards[row, column] = rollout.correct, rollout.soft_reward
         if index:
             raise InputError(f"labels.jsonl lacks {len(index)} questions; run the search stage again")
         seen = {question.identity for question, was_screened in zip(questions, screened, strict=True) if was_screened}
         screened = np.array([question.identity in seen for question in questions], bool)
-        return cls(questions, labels, screened, menu, correct, worth, counts.total())
+        return cls(questions, labels, screened, searched_routes, correct, rewards, counts.total())
 
     @property
     def gains(self) -> np.ndarray:
-        return self.worth - self.worth[:, :1]
+        return self.rewards - self.rewards[:, :1]
 
     @property
     def well_tried(self) -> list[int]:
         """The columns, dense aside, that enough questions ran for something to be learned."""
-        tried = np.isfinite(self.worth).sum(0)
+        tried = np.isfinite(self.rewards).sum(0)
         return [column for column in range(1, len(tried)) if tried[column] >= max(tried[1:].max() / 3, 1)]
 
     def mean_gains(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:

@@ -41,7 +41,7 @@ class Screening:
         self.rounds = list(zip(ends, kept.tolist(), strict=True))
 
     @property
-    def menu(self) -> list[Route]:
+    def next_routes(self) -> list[Route]:
         """The routes to run next, the dense one first."""
         return [self._dense, *sorted(self._alive)]
 
@@ -49,7 +49,7 @@ class Screening:
         """Takes a round's rollouts, each question's dense one first."""
         for dense, *others in searched:
             for rollout in others:
-                self._gains.setdefault(rollout.route, []).append(rollout.worth - dense.worth)
+                self._gains.setdefault(rollout.route, []).append(rollout.soft_reward - dense.soft_reward)
         by_mean = sorted(self._alive, key=lambda route: -np.mean(self._gains[route]))
         single = [route for route in by_mean if len(routes.edits(route)) == 1]
         mild = [route for route in single if routes.SKIP in route][: min(_MILD_SKIPS, keep // 2)]

@@ -83,7 +83,7 @@ def test_an_answer_in_other_tokens_than_the_gold_ones_is_still_right(smollm2):
     pairs = [(one, Plan(ROUTES[0])) for one in (question, dataclasses.replace(question, continuations=(spelled,)))]
     gold, other = roll_out(smollm2.replicas.engines[0], smollm2.tokenizer, pairs)
     assert gold.correct and other.correct and other.gold_margin < 0 < gold.gold_margin
-    assert other.worth <= gold.worth
+    assert other.soft_reward <= gold.soft_reward
 
 
 @pytest.mark.parametrize("outputs", [False, True])
@@ -95,14 +95,14 @@ def test_a_newline_before_the_answer_does_not_end_the_reply(smollm2, outputs):
 
 
 def test_worth_follows_the_verdict_and_then_the_gold_replys_probability():
-    def worth(verdict, chance, margin):
-        return Rollout((1,), Verdict(verdict), math.log(chance), margin).worth
+    def soft_reward(verdict, chance, margin):
+        return Rollout((1,), Verdict(verdict), math.log(chance), margin).soft_reward
 
-    assert worth("correct", 0.81, 2) == pytest.approx(0.9)
-    assert worth("correct", 0.01, -3) == worth("correct", 0.3, 1) == pytest.approx(0.5**0.5)
-    assert worth("wrong", 0.25, -1) == pytest.approx(0.5)
-    assert worth("wrong", 0.81, 2) == 0
-    assert [Rollout((1,), Verdict(verdict)).worth for verdict in ("correct", "unparsed")] == [1, 0]
+    assert soft_reward("correct", 0.81, 2) == pytest.approx(0.9)
+    assert soft_reward("correct", 0.01, -3) == soft_reward("correct", 0.3, 1) == pytest.approx(0.5**0.5)
+    assert soft_reward("wrong", 0.25, -1) == pytest.approx(0.5)
+    assert soft_reward("wrong", 0.81, 2) == 0
+    assert [Rollout((1,), Verdict(verdict)).soft_reward for verdict in ("correct", "unparsed")] == [1, 0]
 
 
 def test_exact_answers_under_every_edit(lm, answered):

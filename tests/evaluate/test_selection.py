@@ -24,7 +24,7 @@ def choose(monkeypatch):
     def run(found, questions=QUESTIONS, policies=None, held_out=None, **settings):
         rows = {question: row for row, question in enumerate(questions)}
 
-        def look_up(store, asked, methods, title):
+        def look_up(store, asked, methods, **_):
             return {name: [found[name][rows[question]] for question in asked] for name in methods}
 
         monkeypatch.setattr(selection.trials, "run", look_up)
@@ -101,6 +101,12 @@ def test_prompts_that_fall_back_do_not_disqualify_a_rung(choose):
     found = {"dense": right(380), "gates_3": rung, "shortgpt": right(250, THREE)}
     decision = choose(found, policies={"gates_3": tiny.random_gates([THREE])}, budget=0.75)
     assert decision.name == "gates_3" and decision.evidence["gates_3"]["mean_layers"] == 3 + 6 / 400
+
+
+@pytest.mark.parametrize(("correct", "shipped"), [(303, "gates_3"), (320, "by_difficulty")])
+def test_depth_by_difficulty_ships_only_with_a_clear_lead(choose, correct, shipped):
+    found = {"dense": right(380), "gates_3": right(300, THREE), "by_difficulty": right(correct, THREE)}
+    assert choose(found, budget=0.75).name == shipped
 
 
 def test_routers_are_held_to_their_measured_depth(choose):

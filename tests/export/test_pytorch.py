@@ -33,6 +33,7 @@ ROUTERS = {
     "qwen3_5_text": planted.random_policy(),
 }
 ROUTED = [(family, "gates") for family in tiny.FAMILIES] + [(family, "routers") for family in ROUTERS]
+ROUTED += [("llama", "depths")]
 
 
 def gates():
@@ -44,6 +45,8 @@ def gates():
 
 
 def policy_of(family, kind):
+    if kind == "depths":
+        return tiny.random_depths([(0, 2, 1, 2), (2, 1, 0, 1), (1, 0, 2, 0)])
     return gates() if kind == "gates" else ROUTERS[family]
 
 

@@ -42,12 +42,14 @@ def test_held_out_prompts_fall_back_as_shipped_ones_do():
 
 def test_the_luckiest_of_many_useless_routes_seldom_shows_a_gain(monkeypatch):
     monkeypatch.setattr(searched, "_routes", lambda routers, _, rows: [routers.fixed_route] * len(rows))
-    menu, unscreened, shown = [routes.dense(6), *routes.one_edit_routes(6)], np.zeros(400, bool), 0
+    searched_routes, unscreened, shown = [routes.dense(6), *routes.one_edit_routes(6)], np.zeros(400, bool), 0
     for seed in range(200):
-        correct = np.random.default_rng(seed).integers(2, size=(400, len(menu))).astype(float)
-        learn = functools.partial(fixed.fit, Findings([], [], unscreened, menu, correct, correct, 0), width=1)
+        correct = np.random.default_rng(seed).integers(2, size=(400, len(searched_routes))).astype(float)
+        learn = functools.partial(
+            fixed.fit, Findings([], [], unscreened, searched_routes, correct, correct, 0), width=1
+        )
         chosen = searched.held_out_routes(learn, None, unscreened)
-        after = [correct[row, menu.index(route)] for row, route in chosen.items()]
+        after = [correct[row, searched_routes.index(route)] for row, route in chosen.items()]
         shown += Paired.of(correct[list(chosen), 0], after).shows_gain()
     assert shown <= 14  # 5% of the runs, and sampling error
 

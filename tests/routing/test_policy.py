@@ -104,8 +104,9 @@ def guarded_routers():
         tiny.random_routers(embeddings_only=True),
         guarded_routers(),
         tiny.random_gates([(1, 0, 2, 1), (2, 1, 1, 0)], limit=0.3),
+        tiny.random_depths([(1, 0, 2, 1), (2, 1, 1, 0)]),
     ],
-    ids=["embeddings", "guarded", "gates"],
+    ids=["embeddings", "guarded", "gates", "depths"],
 )
 def test_the_engine_decides_as_the_plain_pass_does(lm, policy):
     prompts, routed = tiny.random_prompts(range(3, 15)), RoutedLM(lm.replicas, policy)
@@ -117,7 +118,7 @@ def test_the_engine_decides_as_the_plain_pass_does(lm, policy):
     assert len(set(chosen)) > 1
     logprobs = torch.tensor(np.array(output.logits)[np.arange(12), lengths - 1]).log_softmax(-1)
     np.testing.assert_allclose(scores, logprobs[:, 7], atol=1e-4)
-    if not policy.routers or policy.routers.domain:
+    if policy.routers.domain if policy.routers else policy.gates.preference is None:
         assert chosen.count(DENSE) > RoutedLM(lm.replicas, policy.without_fallback()).route(prompts).count(DENSE)
 
 

@@ -15,8 +15,8 @@ def test_screening_keeps_what_helps_and_what_is_mild():
 
     screening, start, menus = Screening(20, questions=32, survivors=4), 0, []
     for end, keep in screening.rounds:
-        menus.append(screening.menu)
-        screening.narrow([[rollout(route, q) for route in screening.menu] for q in range(start, end)], keep)
+        menus.append(screening.next_routes)
+        screening.narrow([[rollout(route, q) for route in screening.next_routes] for q in range(start, end)], keep)
         start = end
     assert len(menus[0]) == 41 and any(len(routes.edits(route)) == 2 for route in menus[-1])
-    assert len(screening.menu) == 5 and {DENSE, helpful, mild} <= set(screening.menu)
+    assert len(screening.next_routes) == 5 and {DENSE, helpful, mild} <= set(screening.next_routes)

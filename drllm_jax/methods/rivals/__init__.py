@@ -65,7 +65,7 @@ def fit(
     checked = lessons.of(store, tuning, len(tuning)) or taught[: recipe.batch_size]
     dropped = 0 if name == "lora" else len(layers) - depth_within(share, len(layers))
     steps, rng = recipe.steps(len(taught)) + dropped * recipe.repair_steps, np.random.default_rng(seed)
-    params = [
+    params: list[Params] = [
         adapter.initial(layer, index, len(layers), rng) if route[index] else {} for index, layer in enumerate(layers)
     ]
     code = code_digest(*(sys.modules[one] for one in (__name__, adapter.__module__)), trainer, backprop, batches)

@@ -36,7 +36,7 @@ class FlexiDepth(Adapter):
 
     def __call__(self, layer: Layer, own: Params, x: States, context: Context) -> Passed:
         if not own:
-            return Passed(*layer(x, context, np.ones((2, 1), np.float32)))
+            return Passed(*layer(x, context, jnp.ones((2, 1))))
         (narrow, widen, head, bias), (gate, up, down) = own["router"], own["adapter"]
         normed = layer.attention_norm(x)
         neck = normed @ narrow

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from drllm_jax.methods.backprop import Adapter, Params, Passed
@@ -33,7 +34,7 @@ class LoRA(Adapter):
         def adapted(part: Any) -> Any:
             return _Adapted(part, [next(factors) for _ in _shapes(part)]) if _is_map(part) else part
 
-        return Passed(*jax.tree.map(adapted, layer, is_leaf=_is_map)(x, context, np.ones((2, 1), np.float32)))
+        return Passed(*jax.tree.map(adapted, layer, is_leaf=_is_map)(x, context, jnp.ones((2, 1))))
 
 
 @dataclasses.dataclass(frozen=True)

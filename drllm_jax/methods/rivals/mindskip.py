@@ -25,7 +25,7 @@ class MindSkip(Adapter):
 
     def __call__(self, layer: Layer, own: Params, x: States, context: Any) -> Passed:
         if not own:
-            return Passed(*layer(x, context, np.ones((2, 1), np.float32)))
+            return Passed(*layer(x, context, jnp.ones((2, 1))))
         if context.past is None:
             mean = jnp.sum(layer.attention_norm(x), axis=1, where=context.prompt[..., None])
             score = jax.nn.sigmoid(mean @ own["router"] / jnp.maximum(context.prompt.sum(1), 1))

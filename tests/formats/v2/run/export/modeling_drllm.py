@@ -84,20 +84,22 @@ class Router(nn.Module):
 
 
 class Gates(nn.Module):
-    """A profile is the route and the gates for the prompts of one template."""
+    """A profile is a route with its gates. Each template has one, or one for each of several depths."""
 
     routes: torch.Tensor
     endings: torch.Tensor  # each template's last tokens, last first; -1 matches any
 
     def __init__(self, policy: dict[str, Any], width: int):
         super().__init__()
-        profiles, layers, self.fallback = policy["profiles"], policy["layers"], policy["fallback"]
-        self.scales, self.domain = _constant(profiles, layers, 2, width), Domain(profiles, width)
-        self.register_buffer("routes", torch.zeros(profiles, layers, dtype=torch.long))
-        self.register_buffer("endings", torch.zeros(profiles, policy["ending"], dtype=torch.long))
+        templates, depths, layers = policy["profiles"], policy.get("depths", 1), policy["layers"]
+        self.scales, self.domain = _constant(templates * depths, layers, 2, width), Domain(templates, width)
+        self.preference = _constant(templates, depths, width + 1) if "depths" in policy else None
+        self.register_buffer("routes", torch.zeros(templates * depths, layers, dtype=torch.long))
+        self.register_buffer("endings", torch.zeros(templates, policy["ending"], dtype=torch.long))
+        self.fallback = policy["fallback"]
 
     def forward(self, tokens: torch.Tensor, embeddings: torch.Tensor) -> int:
-        """Among the profiles whose template one prompt ends in, the nearest that it is within the limit of."""
+        """The profile of the nearest template which one prompt ends in and is within the limit of."""
         ending = tokens.flip(0)[: self.endings.shape[1]].to(self.endings.device)
         ending = nn.functional.pad(ending, (0, self.endings.shape[1] - len(ending)), value=-1)
         ends_alike = ((self.endings < 0) | (self.endings == ending)).all(-1)
@@ -106,7 +108,11 @@ class Gates(nn.Module):
         if self.fallback and not fits.any():
             return BASE
         rank = 2 * fits + ends_alike
-        return int(distance.masked_fill(rank < rank.max(), torch.inf).argmin())
+        nearest = int(distance.masked_fill(rank < rank.max(), torch.inf).argmin())
+        if self.preference is None:
+            return nearest
+        own = self.preference[nearest]
+        return nearest * len(own) + int((own[:, :-1] @ _mean(embeddings) + own[:, -1]).argmax())
 
 
 def _apply_gate(part: int, _: nn.Module, __: Any, output: Any) -> Any:
@@ -262,7 +268,7 @@ class RoutedCausalLM:
                     layer.get_submodule(outlet).register_forward_hook(functools.partial(_apply_gate, part))
         else:
             model.routers, model.gates = nn.ModuleList(Router(policy, width) for _ in model.layers), None
-        self._keep_in_fp32_modules_strict = ["routers"] if model.gates is None else ["gates.scales", "gates.domain"]
+        self._keep_in_fp32_modules_strict = ["routers", "gates.scales", "gates.domain", "gates.preference"]
         model.register_forward_pre_hook(_start_routing, with_kwargs=True)
         _load_like(config.model_type, config.drllm["base"]["model_type"])
 
