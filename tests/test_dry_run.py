@@ -42,7 +42,7 @@ def test_a_run_and_a_dry_run_say_what_was_understood(model, reviews, tmp_path, c
     run, output = Run(config, str(tmp_path / "run")), printed(config, capsys)
     assert " ".join(preview.describe(run, seconds=False).split()) in output
     first = run.train[0].example
-    assert f"Prompt | Text: {first.question} | Label (cat or dog): Gold | {first.answer}" in output
+    assert f"Prompt | Labels: cat, dog | | Text: {first.question} | Label: Gold | {first.answer}" in output
     assert "classification into 2 labels" in output and "question = 'Text'; answer = 'label'; not used: 'id'" in output
     assert "15 validation, 20 test" in output and "1 question(s) have rows that disagree" in output
     assert (

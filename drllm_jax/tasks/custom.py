@@ -239,8 +239,9 @@ def _choice_style(grader: str, most: int, chat: bool) -> Style:
 
 
 def _label_style(found: tuple[str, ...], frame: str, chat: bool) -> Style:
-    listed = f"{', '.join(found[:-1])} or {found[-1]}"
-    template = "Text: {question}\nLabel" + (f" ({listed}):" if len(listed) <= _FEW_LABELS else ":")
+    # A small model copies the first label of a list that stands just before its answer.
+    listed = ", ".join(found)
+    template = f"Labels: {listed}\n\n" * (len(listed) <= _FEW_LABELS) + "Text: {question}\nLabel:"
     return Style(frame or template, None, chat and bool(frame), labels=found)
 
 

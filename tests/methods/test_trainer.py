@@ -85,7 +85,10 @@ def test_training_keeps_the_best_check_and_stops_when_it_overfits(replicas, tmp_
     loop = gates.trainer_for(replicas, np.ones((4, 2, tiny.WIDTH), np.float32), taught.RECIPE)
     options = {"steps": 64, "batch_size": 4, "seed": 0, "progress": Progress(Folder(tmp_path), "p"), "title": ""}
     learned = loop.fit(lessons, lessons[:4], (1, 1, 1, 1), **options)
-    assert learned.history[-1]["step"] == 64 and learned.history[-1]["validation_loss"] < 0.5
+    assert (
+        learned.history[-1]["step"] == 64
+        and learned.history[-1]["validation_loss"] < learned.history[0]["validation_loss"] / 5
+    )
     misled = loop.fit(lessons, [Lesson(lesson.prompt, ((9,), (7,))) for lesson in lessons], (1, 1, 1, 1), **options)
     assert misled.history[-1]["step"] < 64
     np.testing.assert_array_equal(trainer.flatten(misled.params), trainer.flatten(loop.initial))

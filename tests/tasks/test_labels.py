@@ -17,7 +17,7 @@ def write(tmp_path, labels, header=("text", "label"), name="a.csv", each=10):
 def test_the_file_alone_is_enough(tmp_path, header):
     task = load(write(tmp_path, ["good", "bad"], header), chat=True)
     assert (task.style.kind, task.style.labels, task.style.chat) == ("labels", ("bad", "good"), False)
-    assert task.style.template == "Text: {question}\nLabel (bad or good):"
+    assert task.style.template == "Labels: bad, good\n\nText: {question}\nLabel:"
     assert [example.answer for example in everything(task)] == ["good"] * 10 + ["bad"] * 10
 
 
