@@ -48,8 +48,8 @@ def _reply_tokens(question: Question) -> tuple[float, float]:
     if question.style.kind == "choices":
         return sum(lengths), sum(lengths)
     taught = len(question.target) or question.style.max_new_tokens
-    if question.style.kind == "labels":  # unlikely labels are given up early
-        return taught, min(sum(lengths), 3 * taught)
+    if question.style.kind == "labels":  # gates rule out most labels by their first token, and dense rules out few
+        return taught, max(sum(lengths) / 2, taught)
     return taught, taught if question.style.kind == "text" else min(2 * taught, question.style.max_new_tokens)
 
 
