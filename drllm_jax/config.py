@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict, config_dict
 
 from drllm_jax.errors import InputError
-from drllm_jax.tasks import custom, registry
+from drllm_jax.tasks import choices, custom, registry
 
 METHODS = ("gates", "paper", "value", "fixed")
 BASELINES = ("lora", "mindskip", "flexidepth")
@@ -96,7 +96,7 @@ def default() -> ConfigDict:
 
 _CHOICES = {
     "model.dtype": ("auto", "bfloat16", "float32"),
-    "data.answer_kind": ("auto", *custom.ANSWER_KINDS),
+    "data.answer_kind": ("auto", *choices.ANSWER_KINDS),
     "prompt.chat": ("auto", "on", "off"),
     "search.method": ("focused", "sweep", "mcts"),
     "routing.ship": ("auto", *METHODS),

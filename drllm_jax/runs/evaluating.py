@@ -19,7 +19,7 @@ from drllm_jax.methods import calibration, pruning, rivals
 from drllm_jax.routing.policy import Plan, Policy
 from drllm_jax.runs.run import Run
 from drllm_jax.statistics import spread
-from drllm_jax.storage import Folder, digest, json_line
+from drllm_jax.storage import Folder, json_line
 from drllm_jax.store import trials
 from drllm_jax.store.checkpoints import Fitted
 from drllm_jax.store.hosts import is_leader, say
@@ -214,7 +214,7 @@ def _summary(
         "route": plan and routes.to_digits(plan.route),
         "fallback_share": fallback,
         "policy": policy.identity,
-        "test": digest([describe(question) for question in run.test]),
+        "test": run.test_identity,
         "data": [task.name for task in run.tasks if task.name != "custom"] + files,
         "pooled": pooled,
         "routed_against": {name: {key: one[key] for key in ("delta", "delta_ci95")} for name, one in against.items()},

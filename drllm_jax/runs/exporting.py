@@ -13,8 +13,8 @@ from drllm_jax.export import folder as exports
 from drllm_jax.export import tokenizer as tokenizers
 from drllm_jax.routing.policy import Plan, Policy
 from drllm_jax.runs.run import Run
-from drllm_jax.storage import DamagedError, Folder, digest
-from drllm_jax.store import hosts, keys, trials
+from drllm_jax.storage import DamagedError, Folder
+from drllm_jax.store import hosts, trials
 from drllm_jax.store.chunks import Store
 from drllm_jax.store.shipped import Selection
 
@@ -99,7 +99,7 @@ def _summary(run: Run, policy: Policy) -> dict[str, Any] | None:
     except DamagedError:
         hosts.warn(f"{run.workdir / _SUMMARY} is damaged, so the card has no figures; run the evaluate stage again")
         return None
-    wanted = {"policy": policy.identity, "test": digest(list(map(keys.describe, run.test)))}
+    wanted = {"policy": policy.identity, "test": run.test_identity}
     return summary if all(summary.get(key) == value for key, value in wanted.items()) else None
 
 

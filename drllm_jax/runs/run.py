@@ -66,6 +66,11 @@ class Run:
     def prompts(self) -> dict[str, dict[str, Any]]:
         return {task.name: task.style.to_json() for task in self.tasks}
 
+    @property
+    def test_identity(self) -> str:
+        """By which a card knows that an evaluation was of these test questions."""
+        return digest(list(map(keys.describe, self.test)))
+
     # The search.
 
     @functools.cached_property

@@ -32,7 +32,7 @@ _SUBJECTS = {
 
 @contextlib.contextmanager
 def opened(run: Run, stages: Sequence[str]) -> Iterator[None]:
-    """Locks, checks, migrates and describes the workdir. `stages` are those that the user named; none means all."""
+    """Locks, checks, migrates and describes the workdir. `stages` are those that will run."""
     with contextlib.ExitStack() as stack:
 
         def prepare() -> str | None:
@@ -61,7 +61,7 @@ def _locked(workdir: Folder) -> Iterator[None]:
 
 
 def _prepare(run: Run, stages: set[str]) -> None:
-    workdir, trains = run.workdir, not stages or "train" in stages
+    workdir, trains = run.workdir, "train" in stages
     if search := migrations.find_search(run, _read_config(workdir)):
         _guard(run, search, is_needed="search" in stages or (trains and needs_search(run.config)))
         if search.code is None:  # from version 1, whose config.json is about to be replaced

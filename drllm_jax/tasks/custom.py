@@ -9,14 +9,11 @@ from collections.abc import Mapping, Sequence
 
 from drllm_jax.errors import InputError
 from drllm_jax.tasks import arc, cells, choices, columns, labels, maths, passages, splits, tables
-from drllm_jax.tasks.choices import ANSWER_KINDS
 from drllm_jax.tasks.columns import Roles
 from drllm_jax.tasks.delimited import column_key
 from drllm_jax.tasks.graders import Exact, Imported, Letter, Maths
 from drllm_jax.tasks.tables import Row, Table
 from drllm_jax.tasks.task import LETTERS, Example, Style, Task
-
-__all__ = ["ANSWER_KINDS", "GRADERS", "NAME", "load"]
 
 NAME = "custom"
 GRADERS = ("auto", "exact", "maths", "letter", "likelihood", "perplexity")
