@@ -84,7 +84,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("choice", [], "An option of a multiple-choice question; repeat the flag.", values)
     flags.DEFINE_integer("max_new_tokens", None, "Default: the task's.", lower_bound=1, flag_values=values)
     flags.DEFINE_string(
-        "routers", "routed", "What the run ships, or a candidate: gates, paper, value or fixed.", values
+        "routers", "routed", "What the run ships, or a candidate that it fitted, such as gates.", values
     )
     flags.DEFINE_string("dtype", None, "auto, bfloat16 or float32. Default: the run's.", values)
 

@@ -80,7 +80,7 @@ class RoutedLM:
         base: str | os.PathLike[str] | None = None,
         mesh: tuple[int, int] = (0, 0),
     ) -> Self:
-        """Opens a run's model with what it shipped, or with the candidate `gates`, `paper`, `value` or `fixed`."""
+        """Opens a run's model with what it shipped, or with any candidate that it fitted, such as `gates`."""
         selection = shipped.Selection.read(Folder(workdir))
         policy = selection.load(Folder(workdir), routers).policy
         replicas = _base_model(selection.model, base, dtype or selection.model["dtype"], mesh)

@@ -236,6 +236,6 @@ if __name__ == "__main__":
     flags.DEFINE_string("data_root", "", "A folder that stands in for the hub. Default: the run's data.root.")
     flags.DEFINE_integer("limit", None, "Questions for each lm-eval task (MMLU has 57).", lower_bound=1)
     flags.DEFINE_list("benchmarks", DEFAULT, f"Some of: {', '.join(BENCHMARKS)}.")
-    flags.DEFINE_string("routers", "routed", "What the run ships, or a candidate: gates, paper, value or fixed.")
+    flags.DEFINE_string("routers", "routed", "What the run ships, or a candidate that it fitted, such as gates.")
     flags.DEFINE_string("dtype", None, "auto, bfloat16 or float32. Default: the run's.")
     app.run(_main)

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by local.sh and test.sh: makes .venv, and installs the project into it when setup.cfg has changed.
+# Sourced by the other scripts: makes .venv, and installs the project into it when setup.cfg has changed.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${DRLLM_VENV:-$root/.venv}

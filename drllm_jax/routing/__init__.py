@@ -1,1 +1,1 @@
-"""Routes, routers and gates, and the policy that gives a prompt its route."""
+"""Routers and gates, and the policy that gives a prompt its route."""

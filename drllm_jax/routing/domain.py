@@ -8,7 +8,7 @@ _QUANTILE, _SLACK = 0.995, 1.25
 
 
 class Domain(NamedTuple):
-    """The first axis lists several domains: one for each layer, or for each task."""
+    """The first axis lists several domains: one for each layer, or for each template."""
 
     mean: Any  # [domains, features]
     scale: Any  # [domains, features]

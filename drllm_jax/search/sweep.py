@@ -13,7 +13,7 @@ from drllm_jax.routing.policy import Plan
 from drllm_jax.tasks.prompts import Question
 from drllm_jax.tasks.tokenizer import Tokenizer
 
-# Chosen by the mean alone, since a depth budget needs skips that do little harm even if they never help.
+# Chosen by the mean alone. A label is the shortest correct route, so a harmless skip counts even if it never helps.
 _MILD_SKIPS = 3
 # Routers avoid much of an edit's harm, so harm counts for less than help.
 _HARM = 0.5
