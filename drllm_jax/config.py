@@ -151,7 +151,7 @@ def baselines(config: ConfigDict) -> list[str]:
 def shares(config: ConfigDict) -> tuple[float, ...]:
     """The shares of the layers that gates are trained for, largest first."""
     budget, curve = config.routing.budget, config.eval.budgets
-    if curve is None:
+    if curve is None or (not curve and config.routing.tolerance is not None):
         curve = () if budget is None and config.routing.tolerance is None else _CURVE
     return tuple(sorted({1.0, budget or 1.0, *curve}, reverse=True))
 

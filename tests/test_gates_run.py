@@ -13,6 +13,8 @@ from drllm_jax.methods import lessons, trainer
 from drllm_jax.runs.run import Run
 from drllm_jax.storage import Folder
 from drllm_jax.store.shipped import Selection
+from drllm_jax.tasks import prompts
+from drllm_jax.tasks.task import Example
 from tests import planted, tiny
 
 
@@ -65,8 +67,8 @@ def test_gates_ship_without_a_search(gated):
 def test_only_prompts_like_the_training_ones_are_gated(gated, lm):
     asked = [row["prompt"] for row in planted.lines(gated / "eval/predictions.jsonl")][:1]
     foreign = [asked[0] + " well,", "Question: " + "1234567 " * 6 + "\nAnswer:"]
-    prompts, routed = asked + foreign, RoutedLM.from_run(gated, routers="gates")
-    changes = np.subtract(routed.score(prompts, [" sun"] * 3), lm.score(prompts, [" sun"] * 3))
+    texts, routed = asked + foreign, RoutedLM.from_run(gated, routers="gates")
+    changes = np.subtract(routed.score(texts, [" sun"] * 3), lm.score(texts, [" sun"] * 3))
     assert changes[0] > 1 and np.abs(changes[1:]).max() < 1e-4
     assert routed.score(asked, [" sun"], ["1111"]) == pytest.approx(lm.score(asked, [" sun"]), abs=1e-4)
 
@@ -89,6 +91,37 @@ def test_a_budget_drops_layers_and_is_compared_with_trained_baselines(model, fil
     assert all(after <= before for before, after in zip(deeper, shallower, strict=True))
 
 
+def test_a_tolerance_ships_the_shallowest_gates_that_meet_it(model, file, workdir):
+    pipeline.execute(settings(model, file, routing__tolerance=2.0), str(workdir), ["train"])
+    assert Selection.read(Folder(workdir)).shipped == "gates_2"
+
+
+def test_a_chat_classifier_keeps_its_system_message_and_examples(model, tmp_path):
+    def chat(text):
+        turns = ("system", "Name the sky."), ("user", text), ("assistant", "snow" if "snow" in text else "sun")
+        return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+    file = planted.save(tmp_path / "a.jsonl", [chat(row["question"]) for row in rows(100)])
+    asked = settings(model, file, routing__ship="gates", prompt__shots=1, gates__max_steps=4)
+    pipeline.execute(asked, str(tmp_path / "run"), ["train"])
+    lm, test = RoutedLM.from_run(tmp_path / "run"), Run(asked, str(tmp_path / "run")).test
+    new = prompts.ask("", Example("", test[0].example.question, ""), lm.style(), lm.tokenizer)
+    assert new.prompt == test[0].prompt and "Name the sky." in new.text and lm.plans([new.prompt])[0].gates_identity
+
+
+def test_every_answer_fits_the_reply(model, tmp_path):
+    answers = [{"question": row["question"], "answer": "7" * (index + 40)} for index, row in enumerate(rows(20))]
+    run = Run(settings(model, planted.save(tmp_path / "a.jsonl", answers)), str(tmp_path / "run"))
+    assert all(40 <= len(one.continuations[0]) <= one.style.max_new_tokens for one in run.train + run.test)
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "llama"])
+def test_every_family_learns_gates(folders, file, tmp_path, family):
+    pipeline.execute(settings(folders(family), file, data__max_validation=45), str(tmp_path), ["train"])
+    evidence = Selection.read(Folder(tmp_path)).evidence["gates"]
+    assert evidence["fixed"] > evidence["broken"] + 4
+
+
 def test_a_rerun_trains_nothing_again(model, file, workdir, monkeypatch):
     monkeypatch.setattr(trainer.Trainer, "fit", lambda *_, **__: pytest.fail("trained again"))
     pipeline.execute(settings(model, file, routing__ship="gates"), str(workdir), ["train"])
@@ -105,8 +138,8 @@ def test_each_template_keeps_its_own_gates(model, file, gated, tmp_path):
         tokens, profile = np.array([question.prompt]), ["custom", "arithmetic"].index(question.task)
         own = lm.model(tokens, routes="1111", gates=policy.gates.scales[profile]).logits
         np.testing.assert_allclose(lm.model(tokens).logits, own, atol=1e-4)
-    prompts = [row["prompt"] for row in planted.lines(gated / "eval/predictions.jsonl") if row["method"] == "dense"]
-    assert np.median(np.subtract(*(lm.score(prompts, [word] * len(prompts)) for word in (" sun", " red")))) > 2
+    texts = [row["prompt"] for row in planted.lines(gated / "eval/predictions.jsonl") if row["method"] == "dense"]
+    assert np.median(np.subtract(*(lm.score(texts, [word] * len(texts)) for word in (" sun", " red")))) > 2
 
 
 def test_a_model_that_must_reason_learns_its_own_correct_replies(model, tmp_path, monkeypatch):

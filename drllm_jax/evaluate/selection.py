@@ -91,9 +91,12 @@ def rule(
     bounds = {name: trial.gain.lower_bound(risk) for name, trial in allowed.items()}
 
     if tolerance is not None:
-        near = [name for name in allowed if allowed[name].depth < layers and bounds[name] >= -tolerance / 100]
+        # By the layers that ran: prompts that fall back are as good as dense, and as dear.
+        near = [
+            name for name in allowed if allowed[name].mean_layers < layers - 0.5 and bounds[name] >= -tolerance / 100
+        ]
         if near:
-            cheapest = min(near, key=lambda name: (allowed[name].depth, -bounds[name]))
+            cheapest = min(near, key=lambda name: (allowed[name].mean_layers, -bounds[name]))
             return cheapest, f"it is the cheapest candidate within {tolerance:g}{unit}, {confidence}"
     missed = "" if tolerance is None else f"nothing cheaper is shown to be within {tolerance:g}{unit}, and "
 

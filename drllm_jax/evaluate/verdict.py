@@ -20,6 +20,7 @@ class Facts:
     chance: float | None  # what guessing scores, if routed is not clearly better
     budget: float | None = None
     tolerance: float | None = None
+    is_forced: bool = False  # by routing.ship
 
     @property
     def routed(self) -> Figures:
@@ -135,7 +136,7 @@ def next_steps(facts: Facts, *, workdir: str, stock_layers: int | None) -> list[
                 "fallback, so it is for this task alone. Run again with:"
             )
             steps.append((why, "--config.export.format=unrolled"))
-    if not is_limited and facts.chance is None:
+    if not is_limited and not facts.is_forced and facts.chance is None:
         unit = "% of dense's perplexity" if tables.is_text(facts.routed) else " points of dense"
         steps.append((f"For the fewest layers within 2{unit}, run again with:", "--config.routing.tolerance=2"))
     return [{"why": why, "run": run} for why, run in steps]

@@ -17,9 +17,7 @@ def describe(questions: Sequence[Question], tokenizer: Tokenizer) -> dict[str, A
     `prompt` is the whole text, with any chat template and solved examples, and `opening` the ids before it.
     """
     first, style = questions[0], questions[0].style
-    # A system message that every row of a chat file repeats belongs to the template.
-    history = first.example.history if len({question.example.history for question in questions}) == 1 else ()
-    example = Example("", _QUESTION, "", (_CHOICE,) if first.example.choices else (), history)
+    example = Example("", _QUESTION, "", (_CHOICE,) if first.example.choices else ())
     asked = prompts.ask(first.task, example, style, tokenizer)
     plain = tokenizer.hf.encode(asked.text, add_special_tokens=False, verbose=False)
     prompt = _escaped(asked.text).replace(_QUESTION, "{question}").replace(f"{letter(0)}. {_CHOICE}", "{choices}")

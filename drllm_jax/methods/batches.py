@@ -58,15 +58,21 @@ def padded_size(tokens: int) -> int:
 
 
 def packed(lessons: Iterable[Lesson], tokens: int, most: int) -> Iterator[list[Lesson]]:
-    """Consecutive lessons, `most` at a time or as many as fill `tokens`, where common prefixes count once."""
+    """Consecutive lessons, `most` at a time or as many as fill `tokens`, where common prefixes count once.
+
+    A prefix that takes up most of `tokens`, such as solved examples, raises the limit, so that it is still shared.
+    """
     group: list[Lesson] = []
     tree: dict[tuple[int, int], int] = {}
+    limit = tokens
     for lesson in lessons:
         _grow(tree, lesson)
-        if group and (len(tree) > tokens or len(group) == most):
+        if group and (len(tree) > limit or len(group) == most):
             yield group
             group, tree = [], {}
             _grow(tree, lesson)
+        if not group:
+            limit = max(tokens, padded_size(len(tree) * 5 // 4))
         group.append(lesson)
     if group:
         yield group

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from drllm_jax import buckets, routes
 from drllm_jax.engine.core import Engine
 from drllm_jax.routes import Route
+from drllm_jax.routing.policy import Plan
 from drllm_jax.statistics import spread
 from drllm_jax.storage import json_line
 from drllm_jax.store.chunks import Chunk, Store
@@ -32,6 +33,10 @@ def shortgpt(influence: np.ndarray, drop: int) -> Route:
     """Drops the layers that change their input least."""
     least = np.argsort(influence, kind="stable")[:drop]
     return routes.edited(routes.dense(len(influence)), least.tolist(), routes.SKIP)
+
+
+def plans(influence: np.ndarray, drop: int) -> dict[str, Plan]:
+    return {"shortgpt": Plan(shortgpt(influence, drop)), "early_exit": Plan(early_exit(len(influence), drop))}
 
 
 def influence(store: Store, questions: Sequence[Question]) -> np.ndarray:

@@ -103,7 +103,9 @@ class Trainer:
         drops = [steps * index // (2 * drop) for index in range(drop)]
         settled = drops[-1] + _FADE_STEPS if drops else 0
         steps = max(steps, settled + 1)
-        count = min(_CHECKS, (steps - settled) // max(4 * len(validation) // batch_size, 8))  # a tenth of the time
+        # Checks take about a tenth of the time, but a few are needed to find the turn to overfitting.
+        count = min(_CHECKS, max((steps - settled) * batch_size // (4 * len(validation) + 1), 0 if drop else 3))
+        count = min(count, (steps - settled) // 8)
         checks = {round(step) for step in np.linspace(steps, settled, count + 1)}
         if self._adapter.penalty:  # an earlier check may owe its loss to work that the penalty has yet to remove
             checks = {steps}

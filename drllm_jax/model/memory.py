@@ -95,12 +95,16 @@ class Layout:
             )
 
 
+def is_narrow(spec: Spec) -> bool:
+    """Whether the checkpoint has 16-bit weights."""
+    return (spec.config.get("dtype") or spec.config.get("torch_dtype")) in ("bfloat16", "float16")
+
+
 def plan(spec: Spec, dtype: np.dtype, data: int = 0, model: int = 0) -> Layout:
     """Fills in each mesh size that is 0. Replicas need little communication, so it makes as many as fit."""
     available, storage = backend.device_bytes(), dtype
     # Widening a 16-bit checkpoint at each product is as exact as doing so once. Only a CPU is slower for it.
-    is_narrow = (spec.config.get("dtype") or spec.config.get("torch_dtype")) in ("bfloat16", "float16")
-    if is_narrow and (not backend.current().is_cpu or weight_bytes(spec, dtype, 1) > _COMFORTABLE * available):
+    if is_narrow(spec) and (not backend.current().is_cpu or weight_bytes(spec, dtype, 1) > _COMFORTABLE * available):
         storage = jnp.dtype(jnp.bfloat16)
     if not model:
         sizes = sharding.model_axis_sizes()

@@ -28,7 +28,7 @@ def standardise(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x.mean(0), x.std(0) + _floor(x)
 
 
-def measure(x: np.ndarray, slack: float = _SLACK) -> Domain:
+def measure(x: np.ndarray) -> Domain:
     """One domain, from its training prompts' features, [prompts, features]. Their order does not matter."""
     x = np.asarray(x, np.float64)
     count, (mean, scale) = len(x), standardise(x)
@@ -39,7 +39,7 @@ def measure(x: np.ndarray, slack: float = _SLACK) -> Domain:
     spread = np.sqrt(np.maximum(count * x.var(0) - squares, 0) / (count - 1)) + _floor(x)
     distances = np.mean(squares * (count / (count - 1)) / spread**2, axis=1)
     # With few prompts, the farthest of them says little about how far the next may lie.
-    return Domain(mean, scale, [max(slack * (1 + 4 / count) * np.quantile(distances, _QUANTILE), 1.0)])
+    return Domain(mean, scale, [max(_SLACK * (1 + 4 / count) * np.quantile(distances, _QUANTILE), 1.0)])
 
 
 def _floor(x: np.ndarray) -> float:

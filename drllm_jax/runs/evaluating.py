@@ -41,7 +41,7 @@ def evaluate(run: Run) -> None:
 
     routed = tester.plans(policy)
     depth = selection.depth(policy, float(np.mean([sum(plan.route) for plan in routed.values()])))
-    pruned = _pruned(influence, max(1, math.ceil(layers - depth - 1e-9)))
+    pruned = pruning.plans(influence, max(1, math.ceil(layers - depth - 1e-9)))
     plans = {
         "dense": tester.plans(Plan(routes.dense(layers))),
         "routed": routed,
@@ -92,13 +92,6 @@ def _remove(workdir: Folder, files: tuple[str, ...]) -> None:
         workdir.remove(name)
 
 
-def _pruned(influence: np.ndarray, drop: int) -> dict[str, Plan]:
-    return {
-        "shortgpt": Plan(pruning.shortgpt(influence, drop)),
-        "early_exit": Plan(pruning.early_exit(len(influence), drop)),
-    }
-
-
 def _label_baselines(run: Run, outcomes: Outcomes) -> Outcomes:
     found: Outcomes = {}
     for task in (task.name for task in run.tasks if task.style.kind == "labels"):
@@ -144,7 +137,7 @@ def _own_costs(fitted: Mapping[str, Fitted]) -> dict[str, Figures]:
 def _curve(tester: Tester, fitted: Mapping[str, Fitted], influence: np.ndarray, count: int) -> list[Figures]:
     layers = len(influence)
     rungs: dict[int, Mapping[str, Policy | Plan]] = {
-        kept: {"routed": one.policy, **_pruned(influence, layers - kept)}
+        kept: {"routed": one.policy, **pruning.plans(influence, layers - kept)}
         for name, one in fitted.items()
         if (kept := names.rung(name)) and kept < layers
     }
@@ -195,7 +188,8 @@ def _summary(
         if name in pooled
     }
     chance = metrics.at_chance(run.test, routed)
-    facts = verdict.Facts(shipped, pooled, against, chance, config.routing.budget, config.routing.tolerance)
+    routing = config.routing
+    facts = verdict.Facts(shipped, pooled, against, chance, routing.budget, routing.tolerance, routing.ship != "auto")
     outcome, headline = verdict.headline(facts)
     fallback = float(np.mean([not rollout.gates for rollout in routed])) if policy.gates else None
     # With export.route the export is another model than the one that was measured.

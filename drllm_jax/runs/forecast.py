@@ -103,8 +103,9 @@ class Forecast:
             layers = 1 if config.train.embeddings_only else self._layers
             sizes["features"] += min(load.train, most or load.train) * layers * config.train.windows * state
         if config.export.format != "routers":
-            is_narrow = (spec.config.get("dtype") or spec.config.get("torch_dtype")) in ("bfloat16", "float16")
-            sizes["export"] = (2 if is_narrow else 4) * sum(leaf.size for leaf in jax.tree.leaves(self._model))
+            sizes["export"] = (2 if memory.is_narrow(spec) else 4) * sum(
+                leaf.size for leaf in jax.tree.leaves(self._model)
+            )
         policies = 2 * len(configuration.depths(config, self._layers)) * self._layers * 2 * state
         return sizes | {"results": policies + 20 * _ROLLOUT_BYTES * (load.validation + load.test)}
 

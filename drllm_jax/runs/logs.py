@@ -25,7 +25,8 @@ def write(folder: Folder, notes: dict[str, dict[str, Any]]) -> None:
     """`notes` are each candidate's. The shallowest gates come last, and their curve holds the whole way there."""
     from tensorboardX import SummaryWriter
 
-    curves = {name.partition("_")[0]: own["history"] for name, own in notes.items() if own.get("history")}
+    curves = {name.partition("_")[0]: own.get("history", []) for name, own in notes.items()}
+    curves = {name: curve for name, curve in curves.items() if name in ("gates", "paper")}
     for name in folder.names():
         if name.startswith(_EVENTS):
             folder.remove(name)

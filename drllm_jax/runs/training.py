@@ -100,6 +100,5 @@ def _pruned(run: Run) -> dict[str, Policy]:
     drop = spec.num_layers - configuration.depth_within(run.config.routing.budget or 1, spec.num_layers)
     if not drop:
         return {}
-    shortgpt = pruning.shortgpt(pruning.influence(run.store("routers"), run.train), drop)
-    early_exit = pruning.early_exit(spec.num_layers, drop)
-    return {"shortgpt": Policy.fixed(shortgpt, spec.width), "early_exit": Policy.fixed(early_exit, spec.width)}
+    plans = pruning.plans(pruning.influence(run.store("routers"), run.train), drop)
+    return {name: Policy.fixed(plan.route, spec.width) for name, plan in plans.items()}

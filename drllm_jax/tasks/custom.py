@@ -18,7 +18,7 @@ from drllm_jax.tasks.task import LETTERS, Example, Style, Task
 NAME = "custom"
 GRADERS = ("auto", "exact", "maths", "letter", "likelihood", "perplexity")
 _PLAIN = "Question: {question}\nAnswer:"
-_SHORT_REPLY = 32  # tokens
+_SHORT_REPLY, _LONGEST_REPLY = 32, 512  # tokens
 _FEW_LABELS = 60  # characters, for all of them together
 
 
@@ -62,9 +62,19 @@ def load(
         else:
             examples = [_with_result(example, grader) for example in examples]
             style = _reply_style(grader, examples, frame, chat)
+    style, examples = _with_shared_system(style, examples)
     parts = {split: [example for example in examples if example.id.startswith(split)] for split in read}
     cut = splits.complete(splits.identified([parts])[0], splits.identity)
     return Task(NAME, style, cut, notes=_notes(read, roles, style))
+
+
+def _with_shared_system(style: Style, examples: list[Example]) -> tuple[Style, list[Example]]:
+    """A system message that every row repeats belongs to the template, so that new texts get it too."""
+    openings = {example.history[:1] for example in examples}
+    if len(openings) > 1 or not (opening := openings.pop()) or opening[0][0] != "system":
+        return style, examples
+    rest = [dataclasses.replace(example, history=example.history[1:]) for example in examples]
+    return dataclasses.replace(style, system=opening[0][1]), rest
 
 
 def _examples(split: str, table: Table, roles: Roles) -> list[Example]:
@@ -257,6 +267,8 @@ def _reply_style(grader: str, examples: Sequence[Example], frame: str, chat: boo
     style = Style(template("\nReply with the answer alone."), Exact(), chat, stop=("\n",), max_new_tokens=_SHORT_REPLY)
     if grader != "exact":
         return dataclasses.replace(style, grader=Imported(grader))
+    longest = max(len(example.answer.encode()) for example in examples) + 1  # a token holds at least a byte
+    style = dataclasses.replace(style, max_new_tokens=min(max(longest, _SHORT_REPLY), _LONGEST_REPLY))
     if any("\n" in example.answer for example in examples):  # a newline would end those replies early
         return dataclasses.replace(style, stop=() if chat else ("\n\n",))
     return style

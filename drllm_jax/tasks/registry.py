@@ -73,7 +73,8 @@ def _overridden(style: Style, prompt: Any) -> Style:
     """The task's own style, with whatever the `prompt` section overrides."""
     if style is arithmetic.STYLE:
         return style
-    overrides = {field: prompt[field] for field in ("template", "system", "max_new_tokens") if prompt[field]}
+    overrides = {field: prompt[field] for field in ("template", "max_new_tokens") if prompt[field]}
+    overrides["system"] = "\n\n".join(filter(None, (prompt.system, style.system)))
     if prompt.stop is not None:
         overrides["stop"] = tuple(prompt.stop)
     if 0 < prompt.max_new_tokens < _ROOM_TO_REASON:

@@ -109,6 +109,12 @@ def test_depth_by_difficulty_ships_only_with_a_clear_lead(choose, correct, shipp
     assert choose(found, budget=0.75).name == shipped
 
 
+def test_gates_that_hardly_ever_run_are_not_cheap():
+    idle = selection.Trial(Paired(400, 0, 0), 0.0, mean_layers=3.99, depth=2)
+    assert selection.rule({"gates_2": idle}, 4, tolerance=2)[0] == "dense"
+    assert selection.rule({"gates_2": idle._replace(mean_layers=2.01)}, 4, tolerance=2)[0] == "gates_2"
+
+
 def test_routers_are_held_to_their_measured_depth(choose):
     found = {"dense": right(380), "value": right(6)[:6] + right(390, THREE)[6:], "shortgpt": right(250, THREE)}
     assert choose(found, policies={"value": tiny.random_routers(0)}, budget=0.75).name == "shortgpt"

@@ -158,7 +158,7 @@ def test_the_snippet_asks_and_stops_as_the_run_did(chat, model, lm, tmp_path):
     style = Style(
         "{x} {question}\n{choices}\nAnswer:", graders.Letter(), chat, "Be \\boxed{}.", ("e",), 12, shots=shots
     )
-    example = Example("", "red {choices}", "A", ("sun", "moon {}"), (("system", "Be brief."),))
+    example = Example("", "red {choices}", "A", ("sun", "moon {}"))
     question = prompts.ask("t", example, style, lm.tokenizer)
     notes = {"prompts": {"t": style.to_json()}, "tasks": {"t": asking.describe([question], lm.tokenizer)}}
     text = card.write(notes, {"name": "m", "revision": ""}, "unrolled", plan=None, reason="", results="")

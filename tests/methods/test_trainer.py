@@ -126,3 +126,10 @@ def test_a_mesh_gives_the_same_gates(replicas, model, tmp_path):
     expected = taught.train(replicas, tmp_path / "one")
     assert route == expected[0] and sum(route) == 2
     np.testing.assert_allclose(params, expected[1], atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [1030, 1550])
+def test_a_long_shared_prefix_leaves_batches_whole(length):
+    lessons = [Lesson((5,) * length + tuple(prompt), ((7,),)) for prompt in tiny.random_prompts([6] * 16)]
+    assert list(batches.packed(lessons, 1024, 16)) == [lessons]
+    assert len(next(batches.stream(lessons, 16, [0]))) == 16

@@ -245,9 +245,9 @@ def test_chats(tmp_path, form):
     records = [form([*HISTORY, ("user", f"q{i}"), ("assistant", f"a{i}")]) for i in range(3)]
     task = load(save(tmp_path / "a.jsonl", records), chat=True)
     assert [(e.history, e.question, e.answer) for e in everything(task)] == [
-        (HISTORY, f"q{i}", f"a{i}") for i in range(3)
+        (HISTORY[1:], f"q{i}", f"a{i}") for i in range(3)
     ]
-    assert (task.style.template, task.style.chat) == ("{question}", True)
+    assert (task.style.template, task.style.chat, task.style.system) == ("{question}", True, "Be brief.")
 
 
 @pytest.mark.parametrize(

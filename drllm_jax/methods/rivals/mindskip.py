@@ -21,7 +21,8 @@ class MindSkip(Adapter):
     shares_prefixes = False  # a token's state depends on its whole prompt
 
     def initial(self, layer: Layer, index: int, depth: int, rng: np.random.Generator) -> Params:
-        return {"router": np.zeros(layer.mlp_norm.weight.shape, np.float32)} if depth // 2 <= index < depth - 1 else {}
+        is_routed = min(depth // 2, depth - 2) <= index < max(depth - 1, 1)
+        return {"router": np.zeros(layer.mlp_norm.weight.shape, np.float32)} if is_routed else {}
 
     def __call__(self, layer: Layer, own: Params, x: States, context: Any) -> Passed:
         if not own:
