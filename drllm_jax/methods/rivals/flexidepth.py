@@ -18,7 +18,7 @@ _NARROWING = 16
 @dataclasses.dataclass(frozen=True)
 class FlexiDepth(Adapter):
     share: float  # of the model's work, to aim for
-    rate: float = 3e-3
+    rate: float = 1e-3
     pressure: float = 1e-2
 
     def initial(self, layer: Layer, index: int, depth: int, rng: np.random.Generator) -> Params:
@@ -56,4 +56,5 @@ class FlexiDepth(Adapter):
 
     def penalty(self, usage: Array, work: Array, real: Array) -> Array:  # type: ignore[override]
         """The paper's squared sum of gates. It acts while the work is above `share`, so that it aims there."""
-        return self.pressure * jnp.mean(usage.sum(0) ** 2, where=real) * (jnp.mean(work, where=real) > self.share)
+        is_over = (jnp.mean(work, where=real) > self.share) & (self.share < 1)  # the routers alone exceed 1
+        return self.pressure * jnp.mean(usage.sum(0) ** 2, where=real) * is_over

@@ -19,7 +19,7 @@ _RANK, _SCALE = 8, 2.0
 class LoRA(Adapter):
     """Its work is that of the plain layer, since the low-rank maps can be merged into the weights."""
 
-    rate: float = 3e-3
+    rate: float = 1e-3
 
     def initial(self, layer: Layer, index: int, depth: int, rng: np.random.Generator) -> Params:
         shapes = [shape for part in jax.tree.leaves(layer, _is_map) if _is_map(part) for shape in _shapes(part)]
