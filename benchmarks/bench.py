@@ -74,7 +74,7 @@ class Bench:
 
         def seconds(stock: Stock) -> float:
             probe(stock)
-            return timed(functools.partial(probe, stock)).seconds
+            return min(timed(functools.partial(probe, stock)).seconds for _ in range(3))
 
         times = {stock: seconds(stock) for stock in self.stocks} if len(self.stocks) > 1 else {}
         if times:

@@ -69,7 +69,7 @@ def run(bench: Bench, task: str) -> None:
             len(one) / timed(functools.partial(_verdicts, stock, tokenizer, one, route)).seconds for one in batches
         )
 
-    for way, rate, rows in (("one generate each", one_by_one, 1), ("batched generate", batched, 4)):
+    for way, rate, rows in (("one generate each", one_by_one, 1), ("batched generate", batched, 16)):
         stock = bench.faster(functools.partial(Stock.generate, prompts=[usual[0].prompt] * rows, count=2))
         bench.compare(f"{title}: {way}", "rollouts", len(pairs), ours, stock, rate)
 
