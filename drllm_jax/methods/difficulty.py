@@ -39,8 +39,8 @@ def fit(store: Store, train: Sequence[Question], rungs: Sequence[Gates], mean_la
 
     preference = np.stack([preferences(*pair) for pair in enumerate(profiles.by_template(train))])
     scales, routes = (np.stack(parts, axis=1) for parts in zip(*((r.scales, r.routes) for r in rungs), strict=True))
-    joined = {"scales": np.concatenate(scales), "routes": np.concatenate(routes), "preference": preference}
-    return Policy(gates=dataclasses.replace(rungs[0], **joined))
+    scales, routes = np.concatenate(scales), np.concatenate(routes)
+    return Policy(gates=dataclasses.replace(rungs[0], scales=scales, routes=routes, preference=preference))
 
 
 def _regressions(x: np.ndarray, scale: np.ndarray, rewards: np.ndarray) -> np.ndarray:
