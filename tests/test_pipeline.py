@@ -1,6 +1,5 @@
 """Whole runs on a small model."""
 
-import html.parser
 import json
 import random
 import shutil
@@ -13,6 +12,7 @@ from drllm_jax.search import driver
 from drllm_jax.storage import Folder
 from drllm_jax.store.shipped import Selection
 from tests import planted, tiny
+from tests.pages import Tags
 
 
 @pytest.fixture
@@ -108,16 +108,6 @@ def test_a_remote_workdir(model, data, finished):
     for name in ("search/labels.jsonl", "eval/results.json", "export/model.safetensors"):
         assert remote.read(name) == (finished / name).read_bytes()
     assert RoutedLM.from_run("memory://bucket/run").policy.routers.max_edits == 1
-
-
-class Tags(html.parser.HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.found = []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.found.append((tag, dict(attributes)))
 
 
 @pytest.mark.parametrize(("method", "most"), [("sweep", 9), ("mcts", 13)])

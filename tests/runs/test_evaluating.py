@@ -1,7 +1,6 @@
 """The evaluate stage, on policies that are given instead of trained."""
 
 import contextlib
-import html.parser
 import io
 import itertools
 import json
@@ -20,6 +19,7 @@ from drllm_jax.runs.run import Run
 from drllm_jax.store.checkpoints import Fitted
 from drllm_jax.store.trials import Adapted
 from tests import planted, tiny
+from tests.pages import Tags
 
 TEXTS = [" ".join(words) for words in itertools.product(tiny.WORDS[:5], repeat=3)]
 LABELS = ("<i>", "red")
@@ -101,16 +101,6 @@ def test_the_terminal_answers_three_questions_in_100_columns(labelled):
     run, shown = labelled
     assert all(text in shown for text in ("| routed (shipped)", "Did it help?", "What does it cost?", "What next?"))
     assert max(len(line) for line in shown.splitlines() if str(run.workdir) not in line) <= 100
-
-
-class Tags(html.parser.HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.found = []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.found.append((tag, dict(attributes)))
 
 
 def test_the_report_stands_alone_and_keeps_text_as_text(labelled):
