@@ -60,15 +60,19 @@ def gradients(
     keep_products = batch.tokens.size * len(steps) * engine.footprint.products <= engine.working_bytes // 2
     x, tapes, used = embed(engine.vocabulary, batch.tokens), [], []
     for index, own, strength in steps:
-        (x, *usage), tape = forward(engine.layers[index], own, strength, x, batch.context, adapter, keep_products)
-        tapes.append(tape)
+        arguments = (engine.layers[index], own, strength, x, batch.context, adapter)
+        if own or tapes:
+            (x, *usage), tape = forward(*arguments, keep_products)
+            tapes.append(tape)
+        else:  # no gradient is needed before the first layer that learns
+            x, *usage = _jitted_apply(*arguments)
         used.append(usage)
     loss, dx = head_gradient(engine.vocabulary, x, batch.reads)
     unused = engine.put(np.zeros(batch.tokens.shape, np.float32))
     pressure = _penalty_gradient(used, batch.real, weight, adapter) if adapter.penalty else [unused] * len(steps)
     found = []
     for step in reversed(steps):
-        own, dx = backward(engine.layers[step.layer], tapes.pop(), (dx, pressure.pop(), unused))
+        own, dx = backward(engine.layers[step.layer], tapes.pop(), (dx, pressure.pop(), unused)) if tapes else ({}, dx)
         found.append(own)
     return loss, found[::-1]
 
