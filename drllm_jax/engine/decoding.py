@@ -13,7 +13,7 @@ from drllm_jax import buckets
 from drllm_jax.engine.core import Engine, Flat, embed
 from drllm_jax.engine.padded import resized
 from drllm_jax.engine.sampling import Sampling, sample
-from drllm_jax.model.attention import KV, Rows
+from drllm_jax.model.attention import Cache, Rows
 from drllm_jax.model.sharding import constrain
 from drllm_jax.routes import EXECUTE, REPEAT
 from drllm_jax.routing.policy import Plan
@@ -92,8 +92,8 @@ def cached_pass(
 ) -> tuple[Float[Array, "rows tokens width"], Any]:
     module, real = layer.module, jnp.ones(positions.shape, bool)
     y, memory = module(x, Rows(positions, real, ~real, memory), gates)
-    if isinstance(memory, KV):
-        memory = KV(*(constrain("cache", part, module.mesh) for part in memory))
+    if isinstance(memory, Cache):
+        memory = memory.on(module.mesh)
     return jnp.where(active[:, None, None], y, x), memory
 
 

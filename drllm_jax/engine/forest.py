@@ -26,6 +26,8 @@ from drllm_jax.tasks.tokenizer import Tokens
 
 RUN = 32
 _LONGEST_RUN = 256
+# A tile that is a single run gathers nothing, which is worth attending to this many more keys.
+_GATHER_COST = 224
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +70,19 @@ class Tile(NamedTuple):
         (runs, run), reach = self.positions.shape, self.ancestors.shape[1]
         index = jnp.arange(runs * run).reshape(runs, run)
         flat = KV(*(part.swapaxes(1, 2).reshape(runs * run, part.shape[1], -1) for part in new))
+        queries, own = Queries(index, self.positions), Visibility(index, self.end, self.positions)
+        if runs == 1 and self.past is None:
+            return new, queries, own, flat
+
+        def seen(old: Any, fresh: Any) -> Any:
+            every = jnp.concatenate([old.astype(fresh.dtype), fresh])
+            by_run = every[None] if runs == 1 else every[jnp.concatenate([self.ancestors, reach + index], axis=1)]
+            return by_run.swapaxes(1, 2)
+
         past = self.past or jax.tree.map(lambda part: jnp.zeros((reach, *part.shape[1:]), part.dtype), flat)
-        seen = jnp.concatenate([self.ancestors, reach + index], axis=1)
-        kv = jax.tree.map(
-            lambda old, own: jnp.concatenate([old.astype(own.dtype), own])[seen].swapaxes(1, 2), past, flat
-        )
         depths = jnp.broadcast_to(jnp.arange(reach), (runs, reach))
-        above, own = Visibility(0 * depths, self.ancestor_end, depths), Visibility(index, self.end, self.positions)
-        return kv, Queries(index, self.positions), jax.tree.map(lambda *parts: jnp.hstack(parts), above, own), flat
+        above = Visibility(0 * depths, self.ancestor_end, depths)
+        return jax.tree.map(seen, past, flat), queries, jax.tree.map(lambda *parts: jnp.hstack(parts), above, own), flat
 
 
 class Piece(NamedTuple):
@@ -88,13 +95,18 @@ def pieces(depth: np.ndarray, end: np.ndarray, spans: Iterable[tuple[int, int]],
     """One for each (start, size), both of which are multiples of RUN. A reach is rounded up to a power of `base`."""
     spans = list(spans)
     above = _ancestors_of_runs(depth, end, sum(spans[-1]) // RUN, base)
+
+    def rounded(deepest: int) -> int:
+        # Attention to padding begins to count in deep trees, and outweighs compiling more shapes.
+        return buckets.fine_bucket(deepest) if deepest > 256 else buckets.bucket(deepest, RUN, base)
+
     for start, size in spans:
         nodes = slice(start, start + size)
-        deepest = int(depth[nodes][::RUN].max())
-        # Attention to padding begins to count in deep trees, and outweighs compiling more shapes.
-        reach = buckets.fine_bucket(deepest) if deepest > 256 else buckets.bucket(deepest, RUN, base)
+        reach = rounded(depth[nodes][::RUN].max())
         # Deep trees use longer runs, since each run gathers all of its ancestors.
         run = np.gcd(min(max(buckets.bucket(reach) // 2, RUN), _LONGEST_RUN), size)
+        if rounded(depth[start]) + size <= reach + run + _GATHER_COST:
+            reach, run = rounded(depth[start]), size
         ancestors = above[start // RUN : (start + size) // RUN : run // RUN, :reach]
         tile = Tile(
             buckets.padded(depth[nodes], size).reshape(-1, run),

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -13,9 +12,7 @@ from jaxtyping import Array, Float, Int
 from drllm_jax import buckets
 from drllm_jax.engine.core import Engine, Request
 from drllm_jax.engine.workspace import take
-from drllm_jax.model import backend
-from drllm_jax.model.attention import KV
-from drllm_jax.model.sharding import constrain
+from drllm_jax.model.attention import KV, Cache
 from drllm_jax.routing.policy import Plan
 
 
@@ -65,11 +62,15 @@ class Padded:
 def resized(memory: Any, rows: Int[Array, " kept"], capacity: int, mesh: Mesh) -> Any:
     """A layer's memory of `rows` alone, with room for `capacity` tokens where it holds keys and values."""
 
-    def cache(part: Array) -> Array:
-        part = part[rows, :, :capacity].astype(backend.cache_dtype(part.dtype))
-        return constrain("cache", jnp.pad(part, ((0, 0), (0, 0), (0, capacity - part.shape[2]), (0, 0))), mesh)
+    def fitted(part: Array, axis: int) -> Array:
+        return jax.lax.pad(
+            part[rows],
+            part.dtype.type(0),
+            [(0, (capacity - size) * (at == axis), 0) for at, size in enumerate(part.shape)],
+        )
 
     def one(part: Any) -> Any:
-        return KV(*map(cache, part)) if isinstance(part, KV) else part[rows]
+        part = Cache.of(part) if isinstance(part, KV) else part
+        return Cache(fitted(part.keys, 3), fitted(part.values, 2)).on(mesh) if isinstance(part, Cache) else part[rows]
 
-    return jax.tree.map(one, memory, is_leaf=lambda part: isinstance(part, KV))
+    return jax.tree.map(one, memory, is_leaf=lambda part: isinstance(part, KV | Cache))

@@ -76,7 +76,8 @@ def _waves(
     costs = [state * footprint.state + key * footprint.cache for state, key in zip(states, keys, strict=True)]
     # Halved, since tables round their slots up, and decoding needs caches beside them.
     for part in buckets.groups(costs, engine.working_bytes // 2):
-        # Templates are shared too, so the tables start smaller, and grow if they must.
-        tables = space or Workspace(engine, states=sum(states[part]) // 2, keys=sum(keys[part]) // 2)
+        # Several requests share their template too, so their tables start smaller, and grow if they must.
+        sharing = min(len(ordered[part]), 2)
+        tables = space or Workspace(engine, states=sum(states[part]) // sharing, keys=sum(keys[part]) // sharing)
         yield order[part], Wave(engine, ordered[part], tables, keep_keys=keep_keys)
         del tables

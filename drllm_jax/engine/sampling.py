@@ -1,6 +1,7 @@
 """Choosing the next token."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,20 @@ class Sampling:
 GREEDY = Sampling()
 
 
+def top_two(logits: Float[Array, "rows vocab"]) -> tuple[Int[Array, " rows"], Array, Array]:
+    """The argmax, its logit and the runner-up's. A CPU finds a maximum far faster than its place, hence the blocks."""
+
+    def search(x: Array) -> tuple[Array, Array]:
+        best = x.argmax(-1)
+        return best, x.max(-1, where=jnp.arange(x.shape[-1]) != best[:, None], initial=-jnp.inf)
+
+    blocks = logits.reshape(len(logits), -1, math.gcd(logits.shape[-1], 128))
+    block, outside = search(blocks.max(-1))
+    within = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
+    place, inside = search(within)
+    return block * blocks.shape[-1] + place, within.max(-1), jnp.maximum(outside, inside)
+
+
 def sample(
     logits: Float[Array, "rows vocab"],
     streams: Int[Array, " rows"],
@@ -31,7 +46,7 @@ def sample(
 ) -> Int[Array, " rows"]:
     """A draw depends on the row's stream and position alone, never on its batch mates."""
     if sampling.temperature == 0:
-        return jnp.argmax(logits, axis=-1)
+        return top_two(logits)[0]
     logits = logits / sampling.temperature
     if 0 < sampling.top_k < logits.shape[-1]:
         logits = jnp.where(logits < jax.lax.top_k(logits, sampling.top_k)[0][:, -1:], -jnp.inf, logits)

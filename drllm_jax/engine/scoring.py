@@ -12,6 +12,7 @@ from drllm_jax import buckets
 from drllm_jax.engine import prefill
 from drllm_jax.engine.core import Engine, Flat, Request
 from drllm_jax.engine.prefill import Prefill
+from drllm_jax.engine.sampling import top_two
 from drllm_jax.engine.workspace import Workspace
 from drllm_jax.model import backend
 from drllm_jax.routing.policy import Plan
@@ -38,9 +39,7 @@ def read_logits(
 ) -> tuple[Float[Array, " reads"], Int[Array, " reads"], Float[Array, " reads"]]:
     """For the state in each of `rows`: its target's log-probability, its likeliest token, and the target's lead."""
     logits = vocabulary.module.logits(x)
-    peak, columns = logits.max(-1), jnp.arange(logits.shape[1])
-    best = jnp.where(logits == peak[:, None], columns, len(columns)).min(-1)  # argmax, in a faster form
-    second = jnp.where(columns == best[:, None], -jnp.inf, logits).max(-1)
+    best, peak, second = top_two(logits)
     total = peak + jnp.log(jnp.exp(logits - peak[:, None]).sum(-1))
     chosen = logits[rows, targets]
     return chosen - total[rows], best[rows], chosen - jnp.where(best[rows] == targets, second[rows], peak[rows])

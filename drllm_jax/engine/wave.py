@@ -26,7 +26,7 @@ from drllm_jax.engine.core import Engine, Flat, Request, embed
 from drllm_jax.engine.forest import Forest, Tile
 from drllm_jax.engine.workspace import Slots, Workspace, history
 from drllm_jax.model import backend
-from drllm_jax.model.attention import KV
+from drllm_jax.model.attention import KV, Cache
 from drllm_jax.model.sharding import constrain
 from drllm_jax.routes import EXECUTE, REPEAT, dense
 from drllm_jax.routing import policy as policies
@@ -104,7 +104,7 @@ class Wave:
     def states(self, slots: np.ndarray) -> Float[Array, "*slots width"]:
         return self._space.states.read(slots)
 
-    def memory(self, layer: int, count: int, rows: np.ndarray, capacity: int) -> KV:
+    def memory(self, layer: int, count: int, rows: np.ndarray, capacity: int) -> Cache:
         """One pass's keys and values for the prompts of `rows`, as a cache with room for `capacity` tokens."""
         slots = self._key_slots[layer, count][self._prompt_entries(rows, capacity)]
         return _as_cache(self._space.keys.data, slots, self.engine.mesh)
@@ -207,8 +207,9 @@ def tile_pass(
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
-def _as_cache(table: KV, slots: Int[Array, "rows capacity"], mesh: Mesh) -> KV:
-    return KV(*(constrain("cache", part[slots].swapaxes(1, 2), mesh) for part in table))
+def _as_cache(table: KV, slots: Int[Array, "rows capacity"], mesh: Mesh) -> Cache:
+    heads = np.arange(table.keys.shape[1])[:, None]
+    return Cache.of(KV(*(part[slots[:, None], heads] for part in table))).on(mesh)
 
 
 def _rows_of(state: State, rows: np.ndarray) -> State:

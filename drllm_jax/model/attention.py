@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from drllm_jax.errors import first_line
 from drllm_jax.model import backend
+from drllm_jax.model.sharding import constrain
 
 # Finite, so that a filler row with nothing to attend to gives no NaN.
 _MASKED = -1e30
@@ -20,6 +22,38 @@ NEVER = np.int32(2**30)
 class KV(NamedTuple):
     keys: Float[Array, "batch kv_heads tokens head_dim"]
     values: Float[Array, "batch kv_heads tokens head_dim"]
+
+
+class Cache(NamedTuple):
+    """Keys and values with room for more. The keys lie transposed, which halves their product's time on a CPU."""
+
+    keys: Float[Array, "batch kv_heads head_dim capacity"]
+    values: Float[Array, "batch kv_heads capacity head_dim"]
+
+    @classmethod
+    def of(cls, kv: KV) -> "Cache":
+        keys, values = (part.astype(backend.cache_dtype(part.dtype)) for part in kv)
+        return cls(keys.swapaxes(2, 3), values)
+
+    @property
+    def kv(self) -> KV:
+        return KV(self.keys.swapaxes(2, 3), self.values)
+
+    def on(self, mesh: Mesh) -> "Cache":
+        return Cache(constrain("cached_keys", self.keys, mesh), constrain("cached_values", self.values, mesh))
+
+    def written(self, new: KV, positions: Int[Array, "batch tokens"]) -> "Cache":
+        """A token lies at its position. What a rejected draft left behind is overwritten before it is seen."""
+        batch, heads = self.keys.shape[:2]
+        row, head, position = jnp.broadcast_arrays(*np.ogrid[:batch, :heads, :1][:2], positions[:, None])
+
+        # With `.at[]`, which leaves an axis unindexed, XLA would transpose all of the keys and back.
+        def write(old: Array, part: Array, axis: int, *at: Array) -> Array:
+            axes = jax.lax.ScatterDimensionNumbers((3,), (0, 1, axis), (0, 1, 2, 3))
+            return jax.lax.scatter(old, jnp.stack([row, head, *at], -1), part.astype(old.dtype), axes, mode="drop")
+
+        start = jnp.zeros_like(position)
+        return Cache(write(self.keys, new.keys, 3, start, position), write(self.values, new.values, 2, position, start))
 
 
 class Queries(NamedTuple):
@@ -56,16 +90,14 @@ class Rows(NamedTuple):
     prompt: Bool[Array, "batch tokens"]  # all that a routing decision may see
     past: Any = None
 
-    def keys(self, new: KV) -> tuple[KV, Queries, Visibility, KV]:
-        batch, heads, tokens, _ = new.keys.shape
+    def keys(self, new: KV) -> tuple[KV, Queries, Visibility, KV | Cache]:
+        batch, tokens = self.positions.shape
         if self.past is None:
             index = jnp.broadcast_to(jnp.arange(tokens), (batch, tokens))
             return new, Queries(index, self.positions), Visibility(index, self.real * NEVER, self.positions), new
-        # A token lies at its position. What a rejected draft left behind is overwritten before it is seen.
-        at = (np.arange(batch)[:, None, None], np.arange(heads)[:, None], self.positions[:, None])
-        cache = jax.tree.map(lambda old, part: old.at[at].set(part.astype(old.dtype), mode="drop"), self.past, new)
-        columns = jnp.broadcast_to(jnp.arange(cache.keys.shape[2]), (batch, cache.keys.shape[2]))
-        return cache, Queries(self.positions, self.positions), Visibility(columns, columns + NEVER, columns), cache
+        cache = self.past.written(new, self.positions)
+        columns = jnp.broadcast_to(jnp.arange(cache.values.shape[2]), (batch, cache.values.shape[2]))
+        return cache.kv, Queries(self.positions, self.positions), Visibility(columns, columns + NEVER, columns), cache
 
 
 def attend(
@@ -105,8 +137,9 @@ def _plain(q: Float[Array, "batch tokens heads head_dim"], kv: KV, mask: Bool[Ar
     grouped = q.reshape(batch, tokens, kv.keys.shape[1], -1, head_dim).transpose(0, 2, 3, 1, 4)
     scores = backend.einsum("bkgth,bksh->bkgts", grouped, kv.keys, kv.keys.dtype)
     scores = jnp.where(mask[:, None, None], scores, _MASKED)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-    mixed = backend.einsum("bkgts,bksh->bkgth", weights, kv.values, kv.values.dtype) / weights.sum(-1, keepdims=True)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True))).astype(kv.values.dtype)
+    mixed = backend.einsum("bkgts,bksh->bkgth", weights, kv.values, kv.values.dtype)
+    mixed /= weights.sum(-1, keepdims=True, dtype=jnp.float32)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
 

@@ -91,7 +91,7 @@ class Attention(nnx.Module):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rope:
-            q, k = self.rope(q, context.positions), self.rope(k, context.positions)
+            q, k = self.rope(context.positions, q, k)
         kv, queries, visibility, memory = context.keys(KV(*(part.astype(self.dtype).swapaxes(1, 2) for part in (k, v))))
         mixed = attend(q * self.scale, kv, queries, visibility, window=self.window, may_fuse=self.mesh.size == 1)
         mixed = mixed.reshape(*q.shape[:2], -1)

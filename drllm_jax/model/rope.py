@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from drllm_jax.errors import InputError
+from drllm_jax.model import backend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +42,16 @@ class Rope:
         return cls(tuple((base * kept + base / factor * (1 - kept)).tolist()), amplitude)
 
     def __call__(
-        self, x: Float[Array, "batch tokens heads head_dim"], positions: Int[Array, "batch tokens"]
-    ) -> Float[Array, "batch tokens heads head_dim"]:
+        self, positions: Int[Array, "batch tokens"], *parts: Float[Array, "batch tokens _heads head_dim"]
+    ) -> list[Float[Array, "batch tokens _heads head_dim"]]:
         angles = positions[:, :, None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
-        a, b, unturned = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, unturned], axis=-1)
+        cos, sin = backend.unfused(lambda angles: [f(angles) * self.amplitude for f in (jnp.cos, jnp.sin)], angles)
+
+        def turn(x: Array) -> Array:
+            a, b, unturned = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, unturned], axis=-1)
+
+        return list(map(turn, parts))
 
 
 def _yarn(given: dict[str, Any], factor: float, theta: float, head_dim: int, original: int) -> tuple[np.ndarray, float]:

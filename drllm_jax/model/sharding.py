@@ -18,8 +18,9 @@ RULES: dict[str, tuple[int, ...]] = {
     # their inputs, so that a sublayer needs one sum over devices.
     "widening": (-2, -1),
     "narrowing": (-1, -2),
-    # [rows, kv_heads, capacity, head_dim]. With fewer KV heads than devices, the rows or positions split.
-    "cache": (1, 0, 2),
+    # [rows, kv_heads, ...]. With fewer KV heads than devices, the rows or positions split.
+    "cached_keys": (1, 0, 3),
+    "cached_values": (1, 0, 2),
     # Activations.
     "features": (-1,),
     "rows": (0,),
