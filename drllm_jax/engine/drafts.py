@@ -14,7 +14,7 @@ class Drafter:
         # Tokens as characters, so that `str.rfind` does the searching.
         self._earlier, self._expected, self._reply = _as_text(prompt), _as_text(expected), ""
         # By kind of guess (0 for the expected reply, else how many tokens matched): hits and tries, with a prior.
-        self._record = {0: [3.0, 4.0], 4: [1.5, 2.0], 2: [0.6, 2.0]}
+        self._record = {0: [3.0, 4.0], 4: [1.5, 2.0], 2: [0.6, 2.0], 1: [0.3, 2.0]}
 
     def guess(self, count: int) -> list[tuple[int, float]]:
         """Up to `count` tokens, each with an estimate of the chance that it is right if those before it are."""
@@ -36,7 +36,7 @@ class Drafter:
         if len(reply) < len(self._expected) and self._expected.startswith(reply):
             return self._expected[len(reply)], 0
         text = self._earlier + self._expected + reply
-        for size in (4, 2):
+        for size in (4, 2, 1):
             if len(reply) >= size and (at := text.rfind(reply[-size:], 0, len(text) - 1)) >= 0:
                 return text[at + size], size
         return None

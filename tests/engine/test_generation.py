@@ -6,9 +6,10 @@ import pytest
 
 from drllm_jax.engine import decoding, forest, generation, scoring, wave
 from drllm_jax.engine.core import Request
-from drllm_jax.engine.sampling import GREEDY, Sampling, sample
+from drllm_jax.engine.sampling import GREEDY, Sampling, sample, top_two
 from drllm_jax.errors import InputError
 from drllm_jax.model import backend
+from drllm_jax.model.attention import KV, Cache
 from drllm_jax.routing.policy import Plan
 from tests import tiny
 
@@ -230,3 +231,20 @@ def test_nothing_to_do(lm):
 def test_bad_arguments(lm, call, message):
     with pytest.raises(InputError, match=message):
         call(lm)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 96, 384])
+def test_top_two_is_that_of_a_sort_and_takes_the_first_of_a_tie(vocabulary):
+    logits = np.random.default_rng(0).integers(-vocabulary, 0, (200, vocabulary)).astype(np.float32)
+    ranked = np.sort(logits)
+    assert 0 < np.sum(ranked[:, -1] == ranked[:, -2]) < len(logits)
+    np.testing.assert_array_equal(top_two(logits), [logits.argmax(-1), ranked[:, -1], ranked[:, -2]])
+
+
+def test_a_cache_takes_tokens_at_their_positions_and_drops_those_past_its_end():
+    rng = np.random.default_rng(0)
+    old, new = (KV(*rng.normal(size=(2, 2, 3, tokens, 4)).astype(np.float32)) for tokens in (6, 2))
+    written = Cache.of(old).written(new, np.array([[1, 2], [5, 6]]))
+    for found, expected, part in zip(written.kv, map(np.copy, old), new, strict=True):
+        expected[0, :, 1:3], expected[1, :, 5] = part[0], part[1, :, 0]
+        np.testing.assert_array_equal(found, expected)
