@@ -18,8 +18,8 @@ _NARROWING = 16
 @dataclasses.dataclass(frozen=True)
 class FlexiDepth(Adapter):
     share: float  # of the model's work, to aim for
-    rate: float = 1e-3
-    pressure: float = 1e-2
+    rate: float = 3e-3
+    pressure: float = 3e-4
 
     def initial(self, layer: Layer, index: int, depth: int, rng: np.random.Generator) -> Params:
         if index < depth // 2:
