@@ -15,6 +15,8 @@ from drllm_jax import RoutedLM
 
 Result = TypeVar("Result")
 _NOTABLE = 0.03  # a share of the time
+# A probe is too short and too unlike the work to settle a closer race, so both types then do all of it.
+_FAR_SLOWER = 2
 
 
 class Timed(NamedTuple, Generic[Result]):
@@ -69,29 +71,30 @@ class Bench:
     questions: int  # in each search
     simulations: int
 
-    def faster(self, probe: Callable[[Stock], object]) -> Stock | None:
-        """The type in which PyTorch does `probe`, a small piece of the work to come, sooner once warm."""
+    def contenders(self, probe: Callable[[Stock], object]) -> list[Stock]:
+        """PyTorch's types, less one that is far slower at `probe`, a small piece of the work to come."""
 
         def seconds(stock: Stock) -> float:
             probe(stock)
             return min(timed(functools.partial(probe, stock)).seconds for _ in range(3))
 
-        times = {stock: seconds(stock) for stock in self.stocks} if len(self.stocks) > 1 else {}
-        if times:
-            self.table.add("  probe", ", ".join(f"{stock.dtype} {taken:.2f} s" for stock, taken in times.items()))
-        return min(self.stocks, key=lambda stock: times.get(stock, 0), default=None)
+        if len(self.stocks) < 2:
+            return self.stocks
+        times = {stock: seconds(stock) for stock in self.stocks}
+        self.table.add("  probe", ", ".join(f"{stock.dtype} {taken:.2f} s" for stock, taken in times.items()))
+        return [stock for stock in self.stocks if times[stock] < _FAR_SLOWER * min(times.values())]
 
     def compare(
-        self, title: str, unit: str, count: int, ours: Timed[Any], stock: Stock | None, rate: Callable[[Stock], float]
+        self, title: str, unit: str, count: int, ours: Timed[Any], stocks: list[Stock], rate: Callable[[Stock], float]
     ) -> None:
         """We did `count` units of work. `rate` measures PyTorch's. Any compiling that is left counts against us."""
         own, model = count / ours.seconds, self.lm.replicas
         text = f"{own:8.4g} {unit}/s"
         figures = {"model": model.source.name, "dtype": model.dtype.name, "unit": unit, "count": count, "ours": own}
-        if stock:
-            theirs = rate(stock)
-            text += f", PyTorch {theirs:.4g} in {stock.dtype}: {own / theirs:.2f}x"
-            figures |= {"pytorch": theirs, "pytorch_dtype": stock.dtype, "ratio": own / theirs}
+        if stocks:
+            theirs, dtype = max((rate(stock), stock.dtype) for stock in stocks)
+            text += f", PyTorch {theirs:.4g} in {dtype}: {own / theirs:.2f}x"
+            figures |= {"pytorch": theirs, "pytorch_dtype": dtype, "ratio": own / theirs}
         if (share := ours.compiling / ours.seconds) > _NOTABLE:
             text += f" ({share:.0%} of our time was compiling)"
         self.table.add(title, text, **figures, seconds=ours.seconds, compiling=ours.compiling)

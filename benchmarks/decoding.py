@@ -58,11 +58,13 @@ def _replies(bench: Bench, batches: list[list[Tokens]]) -> None:
         with without_drafts():
             return sum(decode(batch, shallow) for batch in batches[:1])
 
-    stock = bench.faster(lambda stock: stock.generate([prompt[-8:] for prompt in batches[0]], 8, eos_token_id=None))
+    stocks = bench.contenders(
+        lambda stock: stock.generate([prompt[-8:] for prompt in batches[0]], 8, eos_token_id=None)
+    )
     with without_drafts() if bench.is_random else contextlib.nullcontext():
         for name, work in ((title, natural), (f"{title}, {sum(shallow.route)} layers, no drafts", plain)):
             ours = compiled(work)
-            bench.compare(name, "tokens", ours.result, ours, stock, theirs)
+            bench.compare(name, "tokens", ours.result, ours, stocks, theirs)
 
 
 def long_prompt(bench: Bench) -> None:
@@ -73,5 +75,5 @@ def long_prompt(bench: Bench) -> None:
         return _PROMPT / min(timed(lambda: stock.generate([prompt], 1)).seconds for _ in range(2))
 
     ours = min((timed(lambda: bench.lm.generate([prompt], 1)) for _ in range(2)), key=lambda one: one.seconds)
-    stock = bench.faster(lambda stock: stock.generate([prompt[:256]], 1))
-    bench.compare(f"a prompt of {_PROMPT:,} tokens", "tokens", _PROMPT, ours, stock, theirs)
+    stocks = bench.contenders(lambda stock: stock.generate([prompt[:256]], 1))
+    bench.compare(f"a prompt of {_PROMPT:,} tokens", "tokens", _PROMPT, ours, stocks, theirs)

@@ -42,9 +42,9 @@ def classify(bench: Bench) -> None:
             len(batches) / timed(lambda: [logprobs(stock.unrolled(), one).argmax().item() for one in batches]).seconds
         )
 
-    stock = bench.faster(lambda stock: _likeliest(stock, asked[0], 16))
+    stocks = bench.contenders(lambda stock: _likeliest(stock, asked[0], 16))
     for way, rate in (("a row for each label", by_rows), ("a hand-made tree mask", theirs)):
-        bench.compare(f"classify, {len(labels)} labels: {way}", "texts", count, ours, stock, rate)
+        bench.compare(f"classify, {len(labels)} labels: {way}", "texts", count, ours, stocks, rate)
 
 
 @torch.inference_mode()
@@ -83,5 +83,5 @@ def harness(bench: Bench) -> None:
             bench.agreement("lm-eval: log-likelihoods", stock, same)
         return len(asked) / best.seconds
 
-    stock = bench.faster(lambda stock: answer(stock, asked[:8], 8))
-    bench.compare("lm-eval, ARC-Easy", "requests", len(asked), ours, stock, theirs)
+    stocks = bench.contenders(lambda stock: answer(stock, asked[:8], 8))
+    bench.compare("lm-eval, ARC-Easy", "requests", len(asked), ours, stocks, theirs)

@@ -70,8 +70,8 @@ def run(bench: Bench, task: str) -> None:
         )
 
     for way, rate, rows in (("one generate each", one_by_one, 1), ("batched generate", batched, 16)):
-        stock = bench.faster(functools.partial(Stock.generate, prompts=[usual[0].prompt] * rows, count=2))
-        bench.compare(f"{title}: {way}", "rollouts", len(pairs), ours, stock, rate)
+        stocks = bench.contenders(functools.partial(Stock.generate, prompts=[usual[0].prompt] * rows, count=2))
+        bench.compare(f"{title}: {way}", "rollouts", len(pairs), ours, stocks, rate)
 
 
 def _verdicts(stock: Stock, tokenizer: Tokenizer, asked: Sequence[Question], route: Route) -> list[bool]:

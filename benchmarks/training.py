@@ -53,8 +53,8 @@ def _compare(bench: Bench, task: str, title: str, steps: int) -> None:
     train(bench.lm.replicas, lessons, steps)
     ours = timed(lambda: train(bench.lm.replicas, lessons, steps))
     count = sum(map(len, ours.result))
-    stock = bench.faster(lambda stock: _peft_seconds(stock, [lessons[: 4 // len(lessons[0].replies) or 1]]))
-    bench.compare(title, "examples", count, ours, stock, lambda stock: count / _peft_seconds(stock, ours.result))
+    stocks = bench.contenders(lambda stock: _peft_seconds(stock, [lessons[: 4 // len(lessons[0].replies) or 1]]))
+    bench.compare(title, "examples", count, ours, stocks, lambda stock: count / _peft_seconds(stock, ours.result))
 
 
 def _peft_seconds(stock: Stock, batches: Sequence[Sequence[Lesson]]) -> float:
