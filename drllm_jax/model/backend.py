@@ -118,11 +118,9 @@ def linear(x: Float[Array, "*tokens in"], weight: Float[Array, "out in"], dtype:
     elif dtype == jnp.float32:
         # XLA repacks the right operand at every call, so the small one goes there. The barrier keeps it so.
         y = jax.lax.optimization_barrier(einsum("oi,ti->ot", weight, rows)).T
-    elif len(rows) == 1:
-        # One bfloat16 row has no fast product, but a reduction widens the weights as it reads them.
-        y = jnp.sum(weight.astype(jnp.float32)[None] * rows[:, None], axis=-1)
     else:
-        y = _narrow_einsum("ti,oi->to", rows, weight)  # widening the weights would cost more than the product
+        # Widening the weights would cost more than the product, whose fast kernel needs at least two rows.
+        y = _narrow_einsum("ti,oi->to", jnp.tile(rows, (2, 1)) if len(rows) == 1 else rows, weight)[: len(rows)]
     return y.reshape(*x.shape[:-1], -1)
 
 
