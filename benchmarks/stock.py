@@ -19,6 +19,8 @@ class Stock:
         self.dtype = dtype
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
         self._model.to(DEVICE).eval().requires_grad_(False)
+        # Given a strided slice, a frozen head would copy its weights for each row, as a freshly loaded one does not.
+        self._model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         stops = self._model.generation_config.eos_token_id
         self._model.generation_config = transformers.GenerationConfig(eos_token_id=stops, pad_token_id=0)
         self._layers = list(self._model.model.layers)
