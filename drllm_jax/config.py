@@ -145,7 +145,11 @@ def needs_search(config: ConfigDict) -> bool:
 
 
 def baselines(config: ConfigDict) -> list[str]:
-    return _listed(config.eval.baselines, "eval.baselines", BASELINES)
+    """Those that `eval.baselines` lists. Under a budget, LoRA is also trained after ShortGPT's pruning."""
+    wanted = _listed(config.eval.baselines, "eval.baselines", BASELINES)
+    if "lora" in wanted and (config.routing.budget or 1) < 1:
+        wanted.insert(wanted.index("lora") + 1, "shortgpt_lora")
+    return wanted
 
 
 def shares(config: ConfigDict) -> tuple[float, ...]:

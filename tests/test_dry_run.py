@@ -79,3 +79,9 @@ def test_every_family_has_a_forecast(family, folders):
     config.model.name = folders(family)
     forecast = Forecast(config, open_model(config), Workload(100, 10, 10, 20, 2, 2))
     assert "GiB of weights" in forecast.memory() and all(operations > 0 for _, operations in forecast.work())
+
+
+def test_baselines_under_a_budget_count_their_repair_steps(large):
+    large.update_from_flattened_dict({"routing.budget": 0.5, "eval.baselines": "lora,mindskip", "gates.max_steps": 10})
+    work = dict(Forecast(large, open_model(large), Workload(1000, 10, 10, 20, 2, 2)).work())
+    assert f"{10 + 2 * (10 + 2 * large.gates.repair_steps)} steps for the baselines" in work

@@ -140,6 +140,7 @@ def fit(
     )
     held_out = data.labels[validation]
     notes = {
+        "trained": sum(leaf.size for leaf in jax.tree.leaves(state[0])),
         "labels": len(train),
         "validation_labels": len(validation),
         "class_counts": dict(zip(ACTIONS, np.bincount(data.labels[train].ravel(), minlength=3).tolist(), strict=True)),

@@ -106,12 +106,10 @@ def _label_baselines(run: Run, outcomes: Outcomes) -> Outcomes:
 def _trained_baselines(run: Run, influence: np.ndarray) -> tuple[Outcomes, dict[str, Figures]]:
     """Their rollouts, and what each costs to train and to run."""
     config, store, outcomes, costs = run.config, run.store("eval"), {}, {}
-    share, wanted = config.routing.budget or 1.0, configuration.baselines(config)
-    if "lora" in wanted and share < 1:
-        wanted.insert(wanted.index("lora") + 1, "shortgpt_lora")
+    share = config.routing.budget or 1.0
     pruned = pruning.shortgpt(influence, len(influence) - configuration.depth_within(share, len(influence)))
     settings = config.gates.to_dict()
-    for name in wanted:
+    for name in configuration.baselines(config):
         rival = rivals.fit(
             store, name, run.train, run.tuning, share=share, pruned=pruned, settings=settings, seed=config.seed
         )

@@ -74,7 +74,7 @@ class Forecast:
         """Each part of the run, with its floating-point operations."""
         config, load, parts = self._config, self._load, []
         rollout, depths = self._operations(load.tried), configuration.depths(config, self._layers)
-        recipe, rivals = Recipe(**config.gates.to_dict()), len(configuration.baselines(config))
+        recipe, rivals = Recipe(**config.gates.to_dict()), configuration.baselines(config)
         steps, dropped = recipe.steps(load.train), self._layers - depths[-1]
         step = _PASSES_A_STEP * recipe.batch_size * self._operations(load.taught)
         if configuration.needs_search(config):
@@ -85,10 +85,12 @@ class Forecast:
             more = f", and {repairs} more to drop {dropped} layers" if dropped else ""
             parts.append((f"{steps} gate steps of {recipe.batch_size} questions{more}", (steps + repairs) * step))
         if rivals:
-            parts.append((f"{rivals * steps} steps for the baselines", rivals * steps * step))
+            cut = self._layers - configuration.depth_within(config.routing.budget or 1, self._layers)
+            total = sum(steps + (name != "lora") * cut * recipe.repair_steps for name in rivals)
+            parts.append((f"{total} steps for the baselines", total * step))
         candidates = len(self._methods) + len(depths) - 1
         curve = 3 * (len(depths) - 1) * min(config.eval.budget_questions, load.test)
-        rollouts = load.validation * (1 + candidates) + load.test * (3 + len(self._methods) + rivals) + curve
+        rollouts = load.validation * (1 + candidates) + load.test * (3 + len(self._methods) + len(rivals)) + curve
         return [*parts, (f"about {rollouts} rollouts to select and to test", rollouts * rollout)]
 
     def disk(self) -> dict[str, int]:

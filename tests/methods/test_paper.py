@@ -51,6 +51,7 @@ def fit(folder, layers=2, **changes):
 def test_routers_learn_their_labels(tmp_path, ablation):
     fitted = fit(tmp_path, **ablation)
     assert len(fitted.policy.routers.mlp) == ablation.get("depth", 2)
+    assert fitted.notes["trained"] == sum(weight.size + bias.size for weight, bias in fitted.policy.routers.mlp)
     assert (
         fitted.notes["f1"]["skip"] > 0.85 and fitted.notes["f1"]["macro"] > fitted.notes["always_execute_f1"]["macro"]
     )
