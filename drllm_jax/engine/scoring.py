@@ -46,7 +46,7 @@ def read_logits(
 
 
 def head_tiles(count: int) -> list[tuple[int, int]]:
-    return list(buckets.tiles(count, backend.current().tile // 4, smallest=2))
+    return list(buckets.tiles(count, backend.current().tile // 4, smallest=backend.current().least_tile // 16))
 
 
 def read_scores(done: Prefill) -> list[Scored]:

@@ -53,7 +53,7 @@ class Wave:
         self._node, self._owner = np.concatenate(nodes), np.repeat(np.arange(len(nodes)), np.diff(self._bounds))
         slots = space.states.allocate(len(trees.token))
         self._slot = slots[self._node]
-        for start, size in buckets.tiles(len(slots), backend.current().tile):
+        for start, size in buckets.tiles(len(slots), backend.current().tile, backend.current().least_tile):
             tokens = buckets.padded(trees.token[start : start + size], size)
             space.states.write(slots[start : start + size], embed(engine.vocabulary, tokens), size)
 
@@ -140,7 +140,8 @@ class Wave:
         targets = Slots(space.states.allocate(len(nodes), busy=self._slot), space.keys.allocate(len(nodes)))
         space.states.pinned[targets.states], space.keys.pinned[targets.keys] = space.remembers, self._keeps_keys
 
-        for piece in forest.pieces(depth, end, buckets.tiles(len(nodes), tile_size(int(depth.max())), forest.RUN)):
+        spans = buckets.tiles(len(nodes), tile_size(int(depth.max())), backend.current().least_tile)
+        for piece in forest.pieces(depth, end, spans):
             size, tile = piece.tile.end.size, piece.tile._replace(past=space.keys.read(targets.keys[piece.past]))
             y, keys = tile_pass(layer, self.states(buckets.padded(sources[piece.nodes], size)), tile, gates)
             space.states.write(targets.states[piece.nodes], y, size)

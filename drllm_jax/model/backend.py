@@ -28,6 +28,8 @@ class Backend:
     has_bfloat16: bool
     # Tokens in one prefill call. A CPU is fastest when a call's activations fit its caches.
     tile: int
+    # The fewest. On an accelerator, a call costs the host more time than this much padding does the device.
+    least_tile: int
     # Attention scores that may exist at once.
     scores: int
     # What reading the weights adds to a decoding step, in tokens' worth of arithmetic.
@@ -38,9 +40,11 @@ class Backend:
     has_cudnn: bool = False
 
 
-CPU = Backend(is_cpu=True, has_bfloat16=False, tile=512, scores=2**21, step_overhead=10, burst=1, max_rows=128)
+CPU = Backend(
+    is_cpu=True, has_bfloat16=False, tile=512, least_tile=32, scores=2**21, step_overhead=10, burst=1, max_rows=128
+)
 ACCELERATOR = Backend(
-    is_cpu=False, has_bfloat16=True, tile=8192, scores=2**27, step_overhead=200, burst=8, max_rows=1024
+    is_cpu=False, has_bfloat16=True, tile=8192, least_tile=512, scores=2**27, step_overhead=200, burst=8, max_rows=1024
 )
 
 

@@ -36,8 +36,9 @@ def record(monkeypatch, owner, name):
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """An accelerator's bursts of steps."""
-    settings = dataclasses.replace(backend.current(), burst=backend.ACCELERATOR.burst)
+    """An accelerator's bursts of steps, and its padding of tiles."""
+    like = backend.ACCELERATOR
+    settings = dataclasses.replace(backend.current(), burst=like.burst, tile=like.tile, least_tile=like.least_tile)
     monkeypatch.setattr(backend, "current", lambda: settings)
 
 
