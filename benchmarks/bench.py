@@ -40,6 +40,13 @@ def timed(work: Callable[[], Result]) -> Timed[Result]:
     return Timed(result, seconds, sum(compiling))
 
 
+def warmed(work: Callable[[], Result]) -> Timed[Result]:
+    """On an accelerator, both sides take longer to prepare kernels for a new shape than to do the work."""
+    if jax.default_backend() != "cpu":
+        work()
+    return timed(work)
+
+
 def compiled(work: Callable[[], Result]) -> Timed[Result]:
     """For short work: a second try if the first had to compile."""
     first = timed(work)
@@ -70,6 +77,7 @@ class Bench:
     scale: int  # multiplies the work of the short rows
     questions: int  # in each search
     simulations: int
+    compiles: bool  # whether PyTorch decodes with a static cache, which on a GPU it also compiles
 
     def contenders(self, probe: Callable[[Stock], object]) -> list[Stock]:
         """PyTorch's types, less one that is far slower at `probe`, a small piece of the work to come."""

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import inputs
-from benchmarks.bench import Bench, compiled, timed
+from benchmarks.bench import Bench, compiled, timed, warmed
 from benchmarks.stock import Stock
 from drllm_jax import routes
 from drllm_jax.engine import drafts, generation
@@ -47,8 +47,11 @@ def _replies(bench: Bench, batches: list[list[Tokens]]) -> None:
 
     @functools.cache
     def theirs(stock: Stock) -> float:
-        written = timed(lambda: [stock.generate(batch, _REPLY, eos_token_id=None) for batch in batches])
-        return _REPLY * sum(map(len, batches)) / written.seconds
+        cache = "static" if bench.compiles else None
+        write = functools.partial(stock.generate, count=_REPLY, eos_token_id=None, cache_implementation=cache)
+        # A compiled model still records graphs in its second call.
+        seconds = min(warmed(lambda: list(map(write, batches))).seconds for _ in range(1 + bench.compiles))
+        return _REPLY * sum(map(len, batches)) / seconds
 
     def natural() -> int:
         # A reply stops at its end, after which a model would only repeat itself.

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from benchmarks import decoding, scoring, search, shapes, training
-from benchmarks.bench import Bench, Table
+from benchmarks.bench import Bench, Table, timed
 from benchmarks.stock import DEVICE, Stock
 from drllm_jax import RoutedLM
 from drllm_jax.errors import plain_errors
@@ -40,6 +40,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--questions", type=int, default=64, help="in each search")
     flags.add_argument("--simulations", type=int, default=20, help="of MCTS; the paper has 50")
     flags.add_argument("--scale", type=int, help="multiplies the short rows' work; default 1 on a CPU, else 8")
+    flags.add_argument("--compile", action="store_true", help="PyTorch's decoding, on a GPU; it takes minutes")
     flags.add_argument("--json", type=pathlib.Path, help="also save the rows here")
     return flags
 
@@ -62,9 +63,13 @@ def measure(name: str, options: argparse.Namespace, table: Table, *, is_random: 
     for dtype in options.dtypes:
         lm = RoutedLM.from_pretrained(name, dtype=dtype, mesh=(1, 1))
         table.add("our type", lm.replicas.dtype.name)
-        bench = Bench(lm, stocks, table, options.data, is_random, scale, options.questions, options.simulations)
+        sizes = (scale, options.questions, options.simulations)
+        bench = Bench(lm, stocks, table, options.data, is_random, *sizes, compiles=options.compile)
         for row in options.only:
-            ROWS[row](bench)
+            whole = timed(functools.partial(ROWS[row], bench))
+            table.add(
+                f"  {row}, with every warm-up", f"{whole.seconds:.0f} s, {whole.compiling:.0f} of them our compiling"
+            )
         lm.replicas.unload()
     if stats := device.memory_stats():
         table.add("our peak device memory", f"{stats['peak_bytes_in_use'] / 2**30:.1f} GiB")

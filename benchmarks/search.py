@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks import inputs
-from benchmarks.bench import Bench, timed
+from benchmarks.bench import Bench, warmed
 from benchmarks.stock import DEVICE, Stock
 from drllm_jax import config, routes
 from drllm_jax.engine.core import Engine
@@ -45,14 +45,14 @@ def run(bench: Bench, task: str) -> None:
         search = functools.partial(mcts, engine, tokenizer, simulations=bench.simulations)
     asked = inputs.questions(task, bench.data, tokenizer, bench.questions + _WARM_UP)
     search(asked[-_WARM_UP:])
-    ours = timed(lambda: search(asked[:-_WARM_UP]))
+    ours = warmed(lambda: search(asked[:-_WARM_UP]))
     pairs = [(question, rollout) for question, own in ours.result.items() for rollout in own]
     pairs.sort(key=lambda pair: len(pair[0].prompt))
     # Evenly spread over the prompts' lengths.
     sample = [pairs[len(pairs) * (2 * index + 1) // (2 * _SINGLES)] for index in range(_SINGLES)]
 
     def one_by_one(stock: Stock) -> float:
-        theirs = timed(lambda: [_verdicts(stock, tokenizer, [one], rollout.route)[0] for one, rollout in sample])
+        theirs = warmed(lambda: [_verdicts(stock, tokenizer, [one], rollout.route)[0] for one, rollout in sample])
         same = [correct == rollout.correct for correct, (_, rollout) in zip(theirs.result, sample, strict=True)]
         bench.agreement(f"{title}: verdicts", stock, same)
         return len(sample) / theirs.seconds
@@ -66,7 +66,7 @@ def run(bench: Bench, task: str) -> None:
     def batched(stock: Stock) -> float:
         batches = [list(itertools.islice(itertools.cycle(usual), int(tokens / mean) + 1)) for tokens in _BATCH_TOKENS]
         return max(
-            len(one) / timed(functools.partial(_verdicts, stock, tokenizer, one, route)).seconds for one in batches
+            len(one) / warmed(functools.partial(_verdicts, stock, tokenizer, one, route)).seconds for one in batches
         )
 
     for way, rate, rows in (("one generate each", one_by_one, 1), ("batched generate", batched, 16)):

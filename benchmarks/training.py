@@ -10,7 +10,7 @@ import peft
 import torch
 
 from benchmarks import inputs
-from benchmarks.bench import Bench, timed
+from benchmarks.bench import Bench, timed, warmed
 from benchmarks.stock import Stock, logprobs
 from drllm_jax import config, routes
 from drllm_jax.engine.replicas import Replicas
@@ -73,6 +73,6 @@ def _peft_seconds(stock: Stock, batches: Sequence[Sequence[Lesson]]) -> float:
         optimiser.step()
         return loss.item()
 
-    seconds = timed(lambda: list(map(step, batches))).seconds
+    seconds = warmed(lambda: list(map(step, batches))).seconds
     model.unload()
     return seconds
