@@ -1,9 +1,12 @@
 """Defaults and validation. docs/configuration.md explains every field."""
 
 import difflib
+import importlib.machinery
 import importlib.util
 import math
 import pathlib
+import sys
+import types
 from typing import Any
 
 from ml_collections import ConfigDict, config_dict
@@ -245,11 +248,22 @@ def _validate_prompt(config: ConfigDict) -> None:
         raise InputError("the arithmetic task's prompt is fixed; to change it, use --config=custom")
 
 
-def locate(name: str) -> str:
-    """A `--config` value as a path: `FILE[:ARGUMENT]`, or a shipped config's `NAME[:ARGUMENT]`."""
-    file, colon, argument = name.partition(":")
+def load(name: str) -> ConfigDict:
+    """A `--config` value: `FILE[:ARGUMENT]`, or a shipped config's `NAME[:ARGUMENT]`."""
+    file, *arguments = name.split(":", 1)
+    loader = importlib.machinery.SourceFileLoader("drllm_config", _locate(file))
+    module = sys.modules[loader.name] = types.ModuleType(loader.name)
+    module.__file__ = loader.path
+    loader.exec_module(module)
+    settings = module.get_config(*arguments) if hasattr(module, "get_config") else None
+    if not isinstance(settings, ConfigDict):
+        raise InputError("a config file must define get_config(), which returns a ConfigDict")
+    return settings.lock()
+
+
+def _locate(file: str) -> str:
     if pathlib.Path(file).is_file():
-        return name
+        return file
     # In a checkout that is not installed, the configs lie beside the package.
     found = importlib.util.find_spec("drllm_jax.configs")
     shipped = (
@@ -258,4 +272,4 @@ def locate(name: str) -> str:
     known = sorted(path.stem for path in shipped.glob("[!_]*.py"))
     if file not in known:
         raise InputError(f"there is no config file {file}; the shipped configs are {', '.join(known)}")
-    return f"{shipped / file}.py{colon}{argument}"
+    return f"{shipped / file}.py"

@@ -17,21 +17,23 @@ from drllm_jax import config
 from drllm_jax.errors import InputError, first_line, plain_errors
 
 
+class _ConfigParser(flags.ArgumentParser):
+    """ml-collections' own reads the file with `load_module`, which Python 3.15 lacks."""
+
+    def parse(self, argument: str) -> ConfigDict:
+        return config.load(argument)
+
+
 def _parse(argv: Sequence[str]) -> flags.FlagValues:
-    argv = list(argv)
-    for index, argument in enumerate(argv):
-        name, equals, value = argument.partition("=")
-        if name.startswith("--config."):
-            config.require_field(name.removeprefix("--config."))
-        elif name == "--config" and equals:
-            argv[index] = f"--config={config.locate(value)}"
-        elif name == "--config" and argv[index + 1 :]:
-            argv[index + 1] = config.locate(argv[index + 1])
+    for argument in argv:
+        if argument.startswith("--config."):
+            config.require_field(argument.partition("=")[0].removeprefix("--config."))
 
     options = flags.FlagValues()
     config_flags.DEFINE_config_file(
-        "config", None, "A config file, or a shipped config's name.", options, sys_argv=argv
+        "config", None, "A config file, or a shipped config's name.", options, sys_argv=list(argv)
     )
+    options["config"].parser = _ConfigParser()
     flags.DEFINE_string("workdir", None, "The run's folder: local, or a URL such as gs://bucket/run.", options)
     flags.DEFINE_list("stages", [], "Some of search, train, evaluate, export. Default: all that are needed.", options)
     flags.DEFINE_bool("dry_run", False, "Print the memory and work ahead, and stop.", options)
@@ -46,8 +48,7 @@ def _parse(argv: Sequence[str]) -> flags.FlagValues:
     try:
         _, *extra = options(argv)
     except Exception as error:  # a config file is the user's code, and may raise anything
-        # ml-collections puts a whole traceback into the message, with the cause last.
-        raise InputError((str(error).strip() or repr(error)).splitlines()[-1]) from None
+        raise InputError(first_line(error)) from None
     if extra:
         raise InputError(f"unexpected arguments: {' '.join(extra)}")
     if options.config is None or not (options.workdir or options.dry_run or options.fetch):

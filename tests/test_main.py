@@ -1,6 +1,5 @@
 """Bad input ends in a line that names the cause, before any weights load."""
 
-import importlib
 import os
 import subprocess
 import sys
@@ -56,9 +55,48 @@ def test_unknown_configs(name, message):
     assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1
 
 
+OWN_CONFIG = """
+import dataclasses, pathlib
+from drllm_jax.config import default
+
+@dataclasses.dataclass
+class Sizes:
+    test: "int"
+
+def get_config(size):
+    config = default()
+    config.data.max_test = Sizes(int(size)).test
+    config.model.name = str(pathlib.Path(__file__).with_name("model"))
+    return config
+"""
+
+
+def test_a_users_config_takes_an_argument_and_overrides(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(OWN_CONFIG)
+    runs = []
+    monkeypatch.setattr(pipeline, "execute", lambda settings, *_: runs.append(settings))
+    main.main(["main", "--config", f"{tmp_path}/mine.py:77", "--config.data.max_train=88", "--workdir=unused"])
+    assert (runs[0].data.max_test, runs[0].data.max_train, runs[0].model.name) == (77, 88, str(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("", "must define get_config"),
+        ("def get_config(): pass", "returns a ConfigDict"),
+        ("def get_config(:", "mine.py, line 1"),
+        ("def get_config(): open('absent.txt')", "absent.txt"),
+    ],
+)
+def test_a_broken_config(tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(SystemExit, match=message):
+        main.main(["main", f"--config={tmp_path}/mine.py", "--workdir=unused"])
+
+
 @pytest.mark.parametrize("name", ["quickstart", "smollm2_arithmetic", "smollm2_arc", "paper", "custom"])
 def test_shipped_configs_are_valid(name):
-    shipped = importlib.import_module(f"configs.{name}").get_config()
+    shipped = config.load(name)
     config.validate(shipped)
     assert shipped.routing.ship == ("paper" if name == "paper" else "auto")
 
