@@ -5,13 +5,11 @@ import types
 from typing import Any
 
 import torch
-from lm_eval.models.huggingface import HFLM
 
 from benchmarks import inputs
 from benchmarks.bench import Bench, compiled, timed
 from benchmarks.stock import DEVICE, Stock, logprobs, padded
 from drllm_jax import RoutedLM
-from drllm_jax.harness import HarnessLM
 from drllm_jax.tasks import prompts
 from drllm_jax.tasks.prompts import Question
 from drllm_jax.tasks.task import Example, Style
@@ -63,6 +61,11 @@ def _likeliest(stock: Stock, question: Question, count: int) -> int:
 
 
 def harness(bench: Bench) -> None:
+    # The other rows run without lm-eval, which takes seconds to import.
+    from lm_eval.models.huggingface import HFLM
+
+    from drllm_jax.harness import HarnessLM
+
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     model = HarnessLM(pretrained=bench.lm)
     asked: list[Any] = [
