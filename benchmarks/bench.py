@@ -6,26 +6,25 @@ import json
 import pathlib
 import time
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 
 from benchmarks.stock import Stock
 from drllm_jax import RoutedLM
 
-Result = TypeVar("Result")
 _NOTABLE = 0.03  # a share of the time
 # A probe is too short and too unlike the work to settle a closer race, so both types then do all of it.
 _FAR_SLOWER = 2
 
 
-class Timed(NamedTuple, Generic[Result]):
+class Timed[Result](NamedTuple):
     result: Result
     seconds: float
     compiling: float  # the part of `seconds` that JAX spent on new programs
 
 
-def timed(work: Callable[[], Result]) -> Timed[Result]:
+def timed[Result](work: Callable[[], Result]) -> Timed[Result]:
     """`work` must bring its result to the host, so that nothing is left in flight."""
     compiling = []
 
@@ -40,14 +39,14 @@ def timed(work: Callable[[], Result]) -> Timed[Result]:
     return Timed(result, seconds, sum(compiling))
 
 
-def warmed(work: Callable[[], Result]) -> Timed[Result]:
+def warmed[Result](work: Callable[[], Result]) -> Timed[Result]:
     """On an accelerator, both sides take longer to prepare kernels for a new shape than to do the work."""
     if jax.default_backend() != "cpu":
         work()
     return timed(work)
 
 
-def compiled(work: Callable[[], Result]) -> Timed[Result]:
+def compiled[Result](work: Callable[[], Result]) -> Timed[Result]:
     """For short work: a second try if the first had to compile."""
     first = timed(work)
     return timed(work) if first.compiling > _NOTABLE * first.seconds else first

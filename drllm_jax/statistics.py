@@ -3,12 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from scipy import optimize, special
 
-Item = TypeVar("Item")
 RISK = 0.05  # of a false claim
 
 
@@ -103,7 +102,7 @@ def _fall(nats: float) -> float:
     return -math.expm1(min(-nats, 30.0))
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
+def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` items, evenly spaced, so that every part of a sorted list has its share."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]

@@ -38,12 +38,12 @@ case $action in
     git -C "$root" ls-files -z | tar -C "$root" --null -T - -czf "$parcel/drllm_jax.tgz"
     [[ -z ${HF_TOKEN:-} ]] || (umask 077 && printf %s "$HF_TOKEN" >"$parcel/drllm_token")
     tpu scp "$parcel"/* "$name:" --worker=all
-    # TPU images may carry a Python older than 3.11, so uv supplies one.
+    # TPU images may carry an old Python, so uv supplies the one in .python-version.
     on_all_workers 'set -e
 if [ -e drllm_token ]; then install -D -m 600 drllm_token .cache/huggingface/token; rm drllm_token; fi
 mkdir -p drllm_jax && tar -C drllm_jax -xzf drllm_jax.tgz && cd drllm_jax
 python3 -m pip install --quiet --target "$HOME/.drllm_uv" --upgrade uv
-[ -d .venv ] || "$HOME/.drllm_uv/bin/uv" venv --seed --python 3.12 .venv
+[ -d ".venv/lib/python$(cat .python-version)" ] || "$HOME/.drllm_uv/bin/uv" venv --clear --seed .venv
 DRLLM_DEVICE=tpu launch/local.sh --install'
     ;;
   run)

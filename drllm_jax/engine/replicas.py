@@ -4,7 +4,6 @@ import concurrent.futures
 import functools
 import queue
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from jax.sharding import Mesh
 
@@ -12,9 +11,6 @@ from drllm_jax.engine.core import Engine
 from drllm_jax.model import backend, convert, families, fingerprint, memory, sharding
 from drllm_jax.model.source import Source
 from drllm_jax.tasks.tokenizer import Tokenizer
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Replicas:
@@ -61,7 +57,7 @@ class Replicas:
         """Frees the devices. The weights load again when next used."""
         vars(self).pop("engines", None)
 
-    def map(self, function: Callable[[Engine, Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, function: Callable[[Engine, Item], Result], items: Sequence[Item]) -> list[Result]:
         """Each replica takes the next item as soon as it is free."""
         if len(items) < 2 or len(self.engines) == 1:
             return [function(self.engines[0], item) for item in items]
@@ -79,7 +75,9 @@ class Replicas:
         with concurrent.futures.ThreadPoolExecutor(len(self.engines)) as threads:
             return list(threads.map(run, items))
 
-    def split(self, function: Callable[[Engine, Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    def split[Item, Result](
+        self, function: Callable[[Engine, Sequence[Item]], list[Result]], items: Sequence[Item]
+    ) -> list[Result]:
         """Gives each replica an equal share of one batch."""
         size = max(-(-len(items) // len(self.meshes)), 1)
         shares = [items[start : start + size] for start in range(0, len(items), size)]

@@ -6,6 +6,7 @@ dropped layer costs nothing, and no weights are stacked or copied.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,8 @@ def gradients(
     """The batch's summed loss, and its gradient for each step. `weight` is that of the batch's penalties."""
     batch = engine.put(batch)
     keep_products = batch.tokens.size * len(steps) * engine.footprint.products <= engine.working_bytes // 2
-    x, tapes, used = embed(engine.vocabulary, batch.tokens), [], []
+    x, used = embed(engine.vocabulary, batch.tokens), []
+    tapes: list[Tape] = []
     for index, own, strength in steps:
         arguments = (engine.layers[index], own, strength, x, batch.context, adapter)
         if own or tapes:
@@ -70,7 +72,7 @@ def gradients(
     loss, dx = head_gradient(engine.vocabulary, x, batch.reads)
     unused = engine.put(np.zeros(batch.tokens.shape, np.float32))
     pressure = _penalty_gradient(used, batch.real, weight, adapter) if adapter.penalty else [unused] * len(steps)
-    found = []
+    found: list[Params] = []
     for step in reversed(steps):
         own, dx = backward(engine.layers[step.layer], tapes.pop(), (dx, pressure.pop(), unused)) if tapes else ({}, dx)
         found.append(own)
@@ -110,7 +112,7 @@ def reply_loss(logprobs: Float[Array, " reads"], reads: Reads) -> Float[Array, "
 def _head_loss(vocabulary: Flat, x: States, reads: Reads) -> Float[Array, ""]:
     """The head runs only on the states that are read, in blocks where their logits would be large."""
     states = x.reshape(-1, x.shape[-1])[reads.states]
-    block = np.gcd(len(states), backend.current().tile // 2) if len(states) > backend.current().tile else len(states)
+    block = math.gcd(len(states), backend.current().tile // 2) if len(states) > backend.current().tile else len(states)
 
     def logprobs(start: Any) -> Array:
         logits = vocabulary.module.logits(jax.lax.dynamic_slice_in_dim(states, start, block))

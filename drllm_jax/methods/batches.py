@@ -80,11 +80,11 @@ def packed(lessons: Iterable[Lesson], tokens: int, most: int) -> Iterator[list[L
 
 def stream(lessons: Sequence[Lesson], batch_size: int, seed: Sequence[int]) -> Iterator[list[Lesson]]:
     """Shuffled batches without end. They hold about `batch_size` lessons, and nearly fill one padded size."""
-    sample = [lessons[row] for row in np.random.default_rng(0).permutation(len(lessons))[: 16 * batch_size]]
+    sample = [lessons[row] for row in np.random.default_rng(0).permutation(len(lessons))[: 16 * batch_size].tolist()]
     groups = [sample[start : start + batch_size] for start in range(0, len(sample), batch_size)]
     usual = np.median([len(Forest.of(s for lesson in group for s in lesson.sequences).token) for group in groups])
     rng = np.random.default_rng(seed)
-    endless = (lessons[row] for _ in itertools.count() for row in rng.permutation(len(lessons)))
+    endless = (lessons[row] for _ in itertools.count() for row in rng.permutation(len(lessons)).tolist())
     return packed(endless, padded_size(int(0.9 * usual)), min(2 * batch_size, len(lessons)))
 
 

@@ -44,7 +44,7 @@ def calibrated(
         return np.array([rollout.logprobs for rollout in found])
 
     size = max(_SAMPLE, _SAMPLE_FOR_EACH_LABEL * len(test[0].options))
-    sample = [train[row] for row in np.random.default_rng(seed).permutation(len(train))[:size]]
+    sample = [train[row] for row in np.random.default_rng(seed).permutation(len(train))[:size].tolist()]
     scale, biases = fit(scores(sample), np.array([question.gold for question in sample]))
     tested = np.array([dense[question].logprobs for question in test]) if has_few_labels(test[0]) else scores(test)
     labels = np.argmax(scale * tested + biases, axis=1).tolist()

@@ -1,7 +1,7 @@
 """Which prompts a set of gates is for: those that end in its template and resemble its training prompts."""
 
 import dataclasses
-import os
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,7 +37,8 @@ def ending(questions: Sequence[Question], tokenizer: Tokenizer) -> np.ndarray:
         for text in _PROBES
     ]
     asked = [*questions, *prompts.ask_all(first.task, probes, first.style, tokenizer)]
-    shared = os.path.commonprefix([question.prompt[: -ENDING - 1 : -1] for question in asked])  # type: ignore[type-var]  # noqa: RUF071
+    columns = zip(*(question.prompt[: -ENDING - 1 : -1] for question in asked), strict=False)
+    shared = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     return buckets.padded(np.array(shared, np.float32), ENDING, -1)
 
 

@@ -12,7 +12,7 @@ from drllm_jax.model.source import EMBEDDING, HEAD, Source
 from drllm_jax.model.transformer import Transformer
 from drllm_jax.model.weights import Shape, Wanted, Weights
 
-DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": jnp.dtype(jnp.bfloat16)}
+DTYPES: dict[str, np.dtype] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
 
 
 def wanted(spec: Spec) -> list[Wanted]:

@@ -9,14 +9,12 @@ import itertools
 import json
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
 from jax._src import distributed
-
-Tree = TypeVar("Tree")
 
 _PATIENCE_MS = 14 * 24 * 3600 * 1000
 _rounds = itertools.count()
@@ -45,7 +43,7 @@ def agree(make: Callable[[], Any]) -> Any:
     return json.loads(_gather(json.dumps(make() if is_leader() else None).encode())[0])
 
 
-def total(tree: Tree) -> Tree:
+def total[Tree](tree: Tree) -> Tree:
     """The sum over hosts of a tree of NumPy arrays. Each adds in the same order, and so gets the same bits."""
     if jax.process_count() == 1:
         return tree
