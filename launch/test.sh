@@ -4,11 +4,13 @@ set -euo pipefail
 # shellcheck source=launch/env.sh
 source "$(dirname "$0")/env.sh"
 
-install dev
+# Compiling every installed module takes minutes. Python compiles those that the tests import, and must keep them.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=0 install dev
 cd "$root"
 export PATH=$venv/bin:$PATH
 ruff check .
 ruff format --check .
 shellcheck --external-sources launch/*.sh .ci/run
-mypy
+mypy --num-workers=2
 pytest --numprocesses=2 --dist=loadfile "$@"
