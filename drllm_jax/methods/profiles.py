@@ -1,7 +1,6 @@
 """Which prompts a set of gates is for: those that end in its template and resemble its training prompts."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,8 +36,7 @@ def ending(questions: Sequence[Question], tokenizer: Tokenizer) -> np.ndarray:
         for text in _PROBES
     ]
     asked = [*questions, *prompts.ask_all(first.task, probes, first.style, tokenizer)]
-    columns = zip(*(question.prompt[: -ENDING - 1 : -1] for question in asked), strict=False)
-    shared = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    shared = prompts.shared_opening(question.prompt[: -ENDING - 1 : -1] for question in asked)
     return buckets.padded(np.array(shared, np.float32), ENDING, -1)
 
 

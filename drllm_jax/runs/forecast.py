@@ -1,6 +1,5 @@
 """The time, memory and disk that a run will take, from the model's shapes and the size of its questions."""
 
-import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from drllm_jax.model import backend, convert, memory, sharding
 from drllm_jax.search.sweep import Screening
 from drllm_jax.statistics import spread
 from drllm_jax.tasks import registry
-from drllm_jax.tasks.prompts import Question
+from drllm_jax.tasks.prompts import Question, shared_opening
 
 _PASSES_A_STEP = 2.5  # forward passes' worth, since only activations need gradients
 _REPEATED_WORK = 0.5  # of a search rollout: the rest is shared with its neighbours
@@ -37,8 +36,7 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, sample: Sequence[Question], train: int, validation: int, test: int) -> "Workload":
         sample = spread(sample, 256)
-        columns = zip(*(question.prompt[:-1] for question in sample), strict=False)
-        shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+        shared = len(shared_opening(question.prompt[:-1] for question in sample))
         tokens = [(len(question.prompt) - shared, *_reply_tokens(question)) for question in sample]
         return cls(train, validation, test, *np.mean(tokens, axis=0).tolist())
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from drllm_jax.tasks import twins
 from drllm_jax.tasks.task import Example, Style, letter
@@ -92,6 +92,12 @@ def ask_all(task: str, examples: Sequence[Example], style: Style, tokenizer: Tok
         else Question(task, example, style, text, ids, *_answers(example, style, text, tokenizer))
         for example, text, ids, passage in zip(examples, texts, encoded, is_passage, strict=True)
     ]
+
+
+def shared_opening(sequences: Iterable[Tokens]) -> Tokens:
+    """The tokens with which all of them begin."""
+    columns = zip(*sequences, strict=False)
+    return tuple(column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def _answers(example: Example, style: Style, text: str, tokenizer: Tokenizer) -> tuple[tuple[Tokens, ...], int, Tokens]:
